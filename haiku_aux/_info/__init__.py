@@ -1,0 +1,1 @@
+"""The standard record of a parameter, and choosing parameters by it."""
