@@ -1,0 +1,7 @@
+"""Optax transformations that treat each parameter by its aux."""
+
+from haiku_aux.optim._layerwise import layerwise_decay
+from haiku_aux.optim._muon import muon
+from haiku_aux.optim._transforms import freeze, per_parameter, scale_by
+
+__all__ = ["freeze", "layerwise_decay", "muon", "per_parameter", "scale_by"]
