@@ -1,0 +1,401 @@
+"""Hand-written layers whose roles and axes are known by construction.
+
+Each parameter's name states the truth: `weight_01_2` has fan-in axes (0, 1) and fan-out axis 2 of
+one layer. `other` must stay unknown. A `maybe_` role cannot be told from its use, so unknown is
+fine too. Anything after a dot only keeps names apart.
+"""
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+from tests.models import Calls, bfloat16_compute, hand_stack, transparent_stack
+
+B, T, D, H, K, F, V = 2, 5, 8, 2, 4, 12, 11
+STYLES = {}
+
+
+def style(function):
+    """Registers `function(x[B, T, D], ids[B, T])`."""
+    STYLES[function.__name__] = function
+    return function
+
+
+def p(name, *shape):
+    return hk.get_parameter(name, shape, init=hk.initializers.RandomNormal())
+
+
+def dense(x, out=D, tag=""):
+    return x @ p(f"weight_0_1.{tag}", x.shape[-1], out) + p(f"bias.{tag}", out)
+
+
+def rms(x):
+    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
+
+
+def layer_norm(x, tag=""):
+    centred = x - x.mean(-1, keepdims=True)
+    normed = centred / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5)
+    return normed * p(f"norm.g{tag}", D) + p(f"norm.b{tag}", D)
+
+
+def block(x):
+    return x + dense(jax.nn.gelu(dense(layer_norm(x), F, "up")), D, "down")
+
+
+@style
+def in_out(x, ids):
+    return dense(jax.nn.relu(dense(x, F, "a")), 1, "b")
+
+
+@style
+def out_in(x, ids):
+    return x @ p("weight_1_0", F, D).T + p("bias", F)
+
+
+@style
+def weight_on_the_left(x, ids):
+    return p("weight_1_0", F, D) @ x[0].T + p("bias", F, 1)
+
+
+@style
+def square_out_in(x, ids):
+    return p("bias", 1, 1, D) + jnp.einsum("oi,bti->bto", p("weight_1_0", D, D), x)
+
+
+@style
+def attention(x, ids):
+    q, k, v = (
+        jnp.einsum("btd,dhk->bthk", x, p(f"weight_0_12.{n}", D, H, K)) + p(f"bias.{n}", H, K)
+        for n in "qkv"
+    )
+    weights = jax.nn.softmax(jnp.einsum("bthk,bshk->bhts", q, k) / np.sqrt(K))
+    y = jnp.einsum("bhts,bshk->bthk", weights, v)
+    return jnp.einsum("bthk,hkd->btd", y, p("weight_01_2", H, K, D)) + p("bias.o", D)
+
+
+@style
+def heads_first(x, ids):
+    return jnp.einsum("btd,chdk->cbthk", x, p("weight_2_013", 3, H, D, K))
+
+
+@style
+def flattened_kernel(x, ids):
+    y = x.reshape(-1, D) @ p("weight_0_12", D, H, K).reshape(D, -1)
+    return y.reshape(B, T, H, K) + p("bias", H, K)
+
+
+@style
+def unflattened_kernel(x, ids):
+    y = jnp.einsum("btd,dhk->bthk", x, p("weight_0_1", D, H * K).reshape(D, H, K))
+    return y + p("bias", H * K).reshape(H, K)
+
+
+@style
+def tensordot(x, ids):
+    return jnp.tensordot(x, p("weight_02_1", T, F, D), ((1, 2), (0, 2))) + p("bias", F)
+
+
+@style
+def fused_then_split(x, ids):
+    w, b = p("weight_0_1", D, 2 * F), p("bias", 2 * F)
+    return jax.nn.silu(x @ w[:, :F] + b[:F]) * (x @ w[:, F:] + b[F:])
+
+
+@style
+def fused_at_use(x, ids):
+    return x @ jnp.concatenate([p("weight_0_1.a", D, K), p("weight_0_1.b", D, F)], 1)
+
+
+@style
+def token_mixing(x, ids):
+    return jnp.einsum("btd,ts->bsd", x, p("weight_0_1", T, T)) + p("bias", T, 1)
+
+
+@style
+def equalised_rate(x, ids):
+    return x @ (p("weight_0_1", D, F) / np.sqrt(D)) + 0.1 * p("bias", F)
+
+
+@style
+def masked(x, ids):
+    return x @ (p("weight_0_1", D, D) * np.tri(D, dtype=np.float32)) + p("bias", D)
+
+
+@style
+def routed_experts(x, ids):
+    y = jnp.einsum("etd,edf->etf", x, p("weight_1_2", B, D, F))
+    return y + p("bias", B, 1, F)
+
+
+@style
+def low_rank_adapter(x, ids):
+    return x @ p("weight_0_1", D, F) + x @ p("weight_0_1.a", D, 2) @ p("weight_0_1.b", 2, F)
+
+
+@style
+def convolution_channels_last(x, ids):
+    numbers = ("NWC", "WIO", "NWC")
+    y = lax.conv_general_dilated(
+        x, p("weight_01_2", 3, D, F), (1,), "SAME", dimension_numbers=numbers
+    )
+    return y + p("bias", F)
+
+
+@style
+def convolution_channels_first(x, ids):
+    return (
+        lax.conv(x[..., None], p("weight_123_0", F, T, 3, 1), (1, 1), "SAME")
+        + p("bias", F)[:, None, None]
+    )
+
+
+@style
+def transposed_convolution(x, ids):
+    return lax.conv_transpose(x, p("weight_02_1", 3, F, D), (2,), "SAME", transpose_kernel=True)
+
+
+@style
+def depthwise(x, ids):
+    numbers = ("NWC", "OIW", "NWC")
+    w = p("weight_12_0", D, 1, 3)
+    return lax.conv_general_dilated(
+        x, w, (1,), "SAME", dimension_numbers=numbers, feature_group_count=D
+    )
+
+
+@style
+def lookups(x, ids):
+    by_take = jnp.take(p("embedding_1_0", D, V), ids, axis=1)
+    return p("embedding_0_1", V, D)[ids] * np.sqrt(D) + jnp.moveaxis(by_take, 0, -1)
+
+
+@style
+def tied_embedding(x, ids):
+    table = p("embedding_0_1", V, D)
+    return jnp.tanh(table[ids]) @ table.T + p("bias", V)
+
+
+@style
+def positions_looked_up(x, ids):
+    return x + p("embedding_0_1", 2 * T, D)[jnp.arange(T)]
+
+
+@style
+def norm_by_division(x, ids):
+    return layer_norm(x)
+
+
+@style
+def norm_scaled_first(x, ids):
+    centred = x - x.mean(-1, keepdims=True)
+    return p("norm.g", D) * centred / (x.std(-1, keepdims=True) + 1e-6) + p("norm.b", D)
+
+
+@style
+def norm_one_plus_g(x, ids):
+    return rms(x) * (1 + p("norm", D))
+
+
+@style
+def norm_in_float32(x, ids):
+    y = rms(x.astype(jnp.float32)).astype(jnp.bfloat16)
+    return p("norm", 1, 1, D).astype(jnp.bfloat16) * y
+
+
+@style
+def norm_by_power(x, ids):
+    return x * (jnp.mean(x**2, -1, keepdims=True) + 1e-6) ** -0.5 * p("norm", D)
+
+
+@style
+def norm_by_standardize(x, ids):
+    return jax.nn.standardize(x) * p("norm.g", D) + p("norm.b", D)
+
+
+@style
+def group_norm(x, ids):
+    y = jax.nn.standardize(x.reshape(B, T, H, K), (1, 3)).reshape(x.shape)
+    return y * p("norm.g", D) + p("norm.b", D)
+
+
+@style
+def norm_from_state(x, ids):
+    mean, var = (hk.get_state(name, [D], init=jnp.ones) for name in ("mean", "var"))
+    gain = p("norm.g", D) * lax.rsqrt(var + 1e-5)
+    return x * gain + (p("norm.b", D) - mean * gain)
+
+
+@style
+def norm_then_gate(x, ids):
+    return rms(x) * p("norm", D) * jax.nn.silu(dense(x))
+
+
+@style
+def recurrent(x, ids):
+    w, u, b = p("weight_0_1.w", D, F), p("weight_0_1.u", F, F), p("bias", F)
+    step = lambda h, x: (jnp.tanh(x @ w + h @ u + b), None)
+    return lax.scan(step, jnp.zeros((B, F)), x.swapaxes(0, 1))[0]
+
+
+@style
+def residual_before_bias(x, ids):
+    return x + x @ p("weight_0_1", D, D) + p("bias", D)
+
+
+@style
+def through_wrappers(x, ids):
+    @jax.custom_jvp
+    def apply(x, w):
+        return x @ checkpoint_name(w, "w")
+
+    apply.defjvp(lambda args, dots: (apply(*args), dots[0] @ args[1] + args[0] @ dots[1]))
+    return jax.checkpoint(jax.jit(lambda x, w, b: apply(x, w) + b))(
+        x, p("weight_0_1", D, F), p("bias", F)
+    )
+
+
+@style
+def in_branches_and_loops(x, ids):
+    w = p("weight_0_1.loop", D, D)
+    x = lax.while_loop(lambda x: x.sum() < 1, lambda x: x @ w, x)
+    return hk.cond(x.sum() > 0, dense, lambda x: dense(-x), x)
+
+
+@style
+def with_dropout(x, ids):
+    return dense(hk.dropout(hk.next_rng_key(), 0.1, x))
+
+
+@style
+def in_layer_stack(x, ids):
+    return hk.layer_stack(D)(lambda x: hk.remat(block)(x))(x)
+
+
+@style
+def in_nested_stack(x, ids):
+    return hk.layer_stack(2)(lambda x: hk.layer_stack(3)(block)(x))(x)
+
+
+@style
+def in_transparent_stack(x, ids):
+    return transparent_stack(2)(lambda x: Calls()(block, x))(x)
+
+
+@style
+def in_creator_stack(x, ids):
+    return hand_stack(D)(block)(x)
+
+
+@style
+def under_bfloat16_getters(x, ids):
+    with bfloat16_compute():
+        return hand_stack(2)(block)(x.astype(jnp.bfloat16))
+
+
+@style
+def stacked_by_the_module(x, ids):
+    layers = p("weight_1_2", 3, D, D), p("bias", 3, D)
+    x = lax.scan(lambda x, wb: (x @ wb[0] + wb[1], None), x, layers)[0]
+    w, b = p("weight_1_2.indexed", 3, D, D), p("bias.indexed", 3, D)
+    return lax.fori_loop(0, 3, lambda i, x: x @ w[i] + b[i], x)
+
+
+@style
+def vision_stem(x, ids):
+    x = x @ p("weight_0_1", D, D) + p("other.positions", 1, T, D)
+    return jnp.concatenate([jnp.tile(p("other.class", 1, 1, D), (B, 1, 1)), x], 1)
+
+
+@style
+def positions_after_everything(x, ids):
+    x = rms(dense(x) + p("other.a", T, D)) * p("norm", D) + p("other.b", T, D)
+    return x + p("other.c", 2 * T, D)[:T]
+
+
+@style
+def positions_one_step_at_a_time(x, ids):
+    w, at = p("weight_0_1", D, D), lax.dynamic_slice_in_dim(p("other.at", T, D), ids[0, 0], 1)
+    scanned = lax.scan(
+        lambda c, xp: (c, xp[0] @ w + xp[1]), 0, (x.swapaxes(0, 1), p("other", T, D))
+    )
+    return scanned[1], x[:, :1] @ w + at, x[:, :1] @ w + p("other.first", T, D)[:1]
+
+
+@style
+def type_embeddings(x, ids):
+    return dense(x) + p("other.a", D), x + p("other.b", D), layer_norm(x) + p("other.c", D)
+
+
+@style
+def layer_scale(x, ids):
+    return x + p("other.a", D) * dense(x) + p("other.b", D) * (rms(x) * p("norm", D))
+
+
+@style
+def gates(x, ids):
+    y = jax.nn.sigmoid(p("other.a", D)) * rms(x) + jnp.tanh(p("other.b")) * dense(x)
+    return (
+        y
+        + p("other.c") * rms(x)
+        + p("other.d", D) * x / np.sqrt(D)
+        + jnp.where(x > 0, x, p("other.e", D) * x)
+    )
+
+
+@style
+def cosine_temperature(x, ids):
+    q = x.reshape(B, T, H, K)
+    return q / jnp.linalg.norm(q, axis=-1, keepdims=True) * p("other", H, 1)
+
+
+@style
+def attention_bias(x, ids):
+    return jax.nn.softmax(jnp.einsum("btd,bsd->bts", dense(x), x) + p("other", T, T))
+
+
+@style
+def learned_queries(x, ids):
+    weights = jax.nn.softmax(jnp.einsum("qd,btd->bqt", p("other", 3, D), x) / np.sqrt(D))
+    return weights @ x
+
+
+@style
+def resized_positions(x, ids):
+    return x + jax.image.resize(p("other", 3, D), (T, D), "linear")
+
+
+@style
+def mixture_of_layers(x, ids):
+    return jnp.einsum("l,lbtd->btd", p("other", 2), jnp.stack([x, x * x]))
+
+
+@style
+def linear_on_one_hot(x, ids):
+    return jax.nn.one_hot(ids, V) @ p("maybe_weight_0_1", V, D)
+
+
+@style
+def tied_autoencoder(x, ids):
+    w = p("other", D, F)
+    return jax.nn.relu(x @ w) @ w.T
+
+
+@style
+def weight_norm(x, ids):
+    v = p("maybe_weight_0_1", D, F)
+    return x @ (p("other", F) * v * lax.rsqrt(jnp.mean(v * v, 0))) + p("bias", F)
+
+
+@style
+def experts_looked_up(x, ids):
+    return jnp.einsum("btd,btdf->btf", x, p("maybe_weight_1_2", V, D, F)[ids])
+
+
+@style
+def unused(x, ids):
+    p("other", D, D)
+    return x
