@@ -1,7 +1,7 @@
 """Metadata for Haiku parameters, recorded while they are created."""
 
 import haiku_aux._info.catalogue  # noqa: F401  Registers the rules for Haiku's modules.
-from haiku_aux import distributed, optim
+from haiku_aux import distributed, mup, optim
 from haiku_aux._core.attach import attach
 from haiku_aux._core.box import ParamAndAux
 from haiku_aux._core.errors import OrderingError
@@ -14,6 +14,7 @@ from haiku_aux._info.infer import infer, register, tag
 from haiku_aux._info.record import Info
 from haiku_aux._info.select import mask, retag, where
 from haiku_aux._info.summary import summary
+from haiku_aux._info.use import infer_from_use
 from haiku_aux._info.wrap import wrap
 from haiku_aux._storage.codec import from_json, to_json
 from haiku_aux._storage.file import load, save
@@ -29,9 +30,11 @@ __all__ = [
     "distributed",
     "from_json",
     "infer",
+    "infer_from_use",
     "load",
     "mask",
     "merge",
+    "mup",
     "optim",
     "pack",
     "register",

@@ -212,6 +212,11 @@ def norm_by_power(x, ids):
 
 
 @style
+def norm_by_reciprocal(x, ids):
+    return x * jnp.reciprocal(jnp.sqrt(jnp.square(x).mean(-1, keepdims=True))) * (p("norm", D) + 1)
+
+
+@style
 def norm_by_standardize(x, ids):
     return jax.nn.standardize(x) * p("norm.g", D) + p("norm.b", D)
 

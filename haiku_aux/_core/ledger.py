@@ -62,7 +62,8 @@ class Ledger:
     def mark(self, mark: Any) -> None:
         """Keeps something that the model said with the latest parameter."""
         if key := next(reversed(self.entries), None):
-            self.entries[key] = self.entries[key]._replace(marks=(*self.entries[key].marks, mark))
+            marks = dict.fromkeys((*self.entries[key].marks, mark))  # A loop repeats its marks.
+            self.entries[key] = self.entries[key]._replace(marks=tuple(marks))
 
     def settle(self, params: Mapping[str, Mapping[str, Any]], site: Any) -> dict[Key, Entry]:
         """An entry for just the parameters that this ledger's `init` returned."""

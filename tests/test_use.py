@@ -1,0 +1,144 @@
+"""`infer_from_use`. `python -m tests.test_use` prints its score."""
+
+import collections
+import functools
+import itertools
+import random
+import string
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import haiku_aux as hka
+from haiku_aux._info import infer
+from tests.catalogue import CALLS
+from tests.models import flat, normal, ordered
+from tests.styles import STYLES, B, D, T, dense, p
+
+ARGS = normal(B, T, D), np.zeros((B, T), np.int32)
+
+
+def inferred(forward, *args):
+    model = hk.transform_with_state(forward)
+    return hka.infer_from_use(hka.describe(model, *args), model, *args)
+
+
+def facts(info):
+    return info.role, info.fan_in_axes, info.fan_out_axes
+
+
+@functools.cache
+def verdicts(style):
+    result = {}
+    for info in ordered(inferred(STYLES[style], *ARGS)):
+        name = info.name.partition(".")[0]
+        role, *fans = name.removeprefix("maybe_").split("_")
+        axes = [tuple(int(a) + len(info.stack_shape) for a in fan) for fan in fans or ["", ""]]
+        if info.role != "unknown":
+            result[info.path] = "right" if facts(info) == (role, *axes) else "wrong"
+        else:
+            result[info.path] = "undecidable" if name.startswith(("maybe", "other")) else "missed"
+    return result
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_each_style_is_read_correctly(style):
+    assert verdicts(style)
+    assert {path: v for path, v in verdicts(style).items() if v in ("wrong", "missed")} == {}
+
+
+# Their use does not tell: a free-standing bias, a one-hot lookup, and a table that is also squared.
+UNDECIDABLE = {"Bias", "Embed-one-hot", "VectorQuantizer"}
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in CALLS if n not in ("ResNet101", "ResNet152", "ResNet200")]
+)
+def test_agrees_with_the_class_rules(name, monkeypatch):
+    forward, x = CALLS[name]
+    by_rule = flat(hka.describe(hk.transform_with_state(forward), x))
+    monkeypatch.setattr(infer, "rules", {})
+    for path, info in flat(inferred(forward, x)).items():
+        assert info.source != "rule"
+        assert facts(info) == (("unknown", (), ()) if name in UNDECIDABLE else facts(by_rule[path]))
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_contractions(seed):
+    rng = random.Random(seed)
+    letters = string.ascii_lowercase
+    size = {letter: rng.randint(2, 3) for letter in letters}
+    shuffled = lambda text: "".join(rng.sample(text, len(text)))
+    inputs, outputs = "ijk"[: rng.randint(1, 3)], "opq"[: rng.randint(1, 3)]
+    x, stored, used, y = map(
+        shuffled, ["ab" + inputs, inputs + outputs, inputs + outputs, "ab" + outputs]
+    )
+
+    def forward(value):
+        w = p("w", *map(size.get, stored)).transpose([stored.index(c) for c in used])
+        result = jnp.einsum(f"{x},{used}->{y}", value, w.astype(jnp.bfloat16))
+        bias = p("b", *[size[c] if c in outputs else 1 for c in y])
+        return result + bias, jnp.einsum(f"{used},{x}->{y}", w, value) + p(
+            "pos", *[size[c] if c != "a" else 1 for c in y]
+        )
+
+    aux = inferred(forward, normal(*map(size.get, x)))["~"]
+    axes = lambda group: tuple(sorted(map(stored.index, group)))
+    assert facts(aux["w"]) == ("weight", axes(inputs), axes(outputs))
+    assert (aux["b"].role, aux["pos"].role) == ("bias", "unknown")
+
+
+def test_rules_and_tags_are_never_overridden():
+    cases = {
+        "other": ({"role": "other"}, ("other", (), ())),
+        "unknown": ({"role": "unknown"}, ("unknown", (), ())),
+        "against": ({"fan_in_axes": 1}, ("unknown", (1,), ())),
+        "role_only": ({"role": "weight"}, ("weight", (0,), (1,))),
+        "free": ({"note": 1}, ("weight", (0,), (1,))),
+    }
+
+    def forward(x):
+        for name, (fields, _) in cases.items():
+            with hka.tag(**fields):
+                x = x @ p(name, D, D)
+        return x @ hk.Embed(D, D).embeddings
+
+    aux = inferred(forward, ARGS[0])
+    assert {name: facts(info) for name, info in aux["~"].items()} == {
+        n: c[1] for n, c in cases.items()
+    }
+    assert aux["embed"]["embeddings"].role == "embedding"
+    assert [
+        line.split()[0] for line in str(hka.summary(aux)).splitlines() if "from use" in line
+    ] == ["~/free"]
+
+
+@pytest.mark.parametrize(("stateful", "rng"), list(itertools.product([False, True], repeat=2)))
+def test_every_calling_convention_and_nothing_allocated(stateful, rng):
+    def forward(x, mode, *, train):
+        assert (mode, train) == ("text", True)
+        return {"y": dense(x, 10**6), "label": mode}
+
+    model = (hk.transform_with_state if stateful else hk.transform)(forward)
+    model = hka.wrap(model if rng else hk.without_apply_rng(model))
+    args = jax.ShapeDtypeStruct((1, 10**6), jnp.float32), "text"
+    aux = hka.infer_from_use(hka.describe(model, *args, train=True), model, *args, train=True)
+    assert [info.role for info in ordered(aux)] == ["weight", "bias"]
+
+
+def test_a_multi_transform_needs_one_apply():
+    model = hk.multi_transform(lambda: (dense, (dense,)))
+    aux = hka.describe(model, ARGS[0])
+    with pytest.raises(TypeError, match=r"model\.apply\[0\]"):
+        hka.infer_from_use(aux, model, ARGS[0])
+    one = hk.Transformed(model.init, model.apply[0])
+    assert ordered(hka.infer_from_use(aux, one, ARGS[0]))[0].role == "weight"
+
+
+if __name__ == "__main__":
+    print(
+        len(STYLES), "styles:", collections.Counter(v for s in STYLES for v in verdicts(s).values())
+    )
