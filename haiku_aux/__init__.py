@@ -8,6 +8,7 @@ from haiku_aux._core.errors import OrderingError
 from haiku_aux._core.pack import pack, unpack
 from haiku_aux._core.site import Context
 from haiku_aux._core.tree import merge, split
+from haiku_aux._fast.init import fast_init
 from haiku_aux._info.compatible import assert_compatible
 from haiku_aux._info.describe import describe
 from haiku_aux._info.infer import infer, register, tag
@@ -28,6 +29,7 @@ __all__ = [
     "attach",
     "describe",
     "distributed",
+    "fast_init",
     "from_json",
     "infer",
     "infer_from_use",

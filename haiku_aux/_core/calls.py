@@ -1,19 +1,32 @@
 """Calls a transformed model of any kind, with some of its arguments abstract."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
 from haiku_aux._core.wrap import has_state
 
-UNTRACEABLE = (
+_UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
+
+
+@contextlib.contextmanager
+def tracing(instead: str) -> Iterator[None]:
+    """Explains the errors of a model that cannot be traced."""
+    try:
+        yield
+    except _UNTRACEABLE as error:
+        raise ValueError(
+            "This model reads the values of arrays in Python (see the error above), so it cannot "
+            f"be traced. Keep sizes and flags as Python or NumPy values, or use {instead}."
+        ) from error
 
 
 def is_abstract(leaf: Any) -> bool:

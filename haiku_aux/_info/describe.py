@@ -46,13 +46,8 @@ def abstract_init(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
             result = model.init(jax.random.key(0), *args, **kwargs)
         results.extend(map(shapes, calls.params_and_state(model, result)))
 
-    try:
+    with calls.tracing("`hka.split(hka.wrap(model).init(...))`"):
         jax.eval_shape(lambda tracers: in_shell(lambda: run(tracers)), abstract)
-    except calls.UNTRACEABLE as error:
-        raise ValueError(
-            "This model needs the values of arrays during `init`, so it cannot be traced. Use "
-            "`hka.split(hka.wrap(model).init(...))`, or pass sizes and flags as Python values."
-        ) from error
     return results[0], results[1]
 
 

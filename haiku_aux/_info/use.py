@@ -38,7 +38,8 @@ def infer_from_use(aux: Tree, model: Any, /, *args: Any, **kwargs: Any) -> NewTr
         return [leaf for leaf in jax.tree.leaves(result) if is_array(leaf)]
 
     records, treedef = jax.tree.flatten(map_paths(lambda _, info: info, aux))
-    values = graph(jax.make_jaxpr(apply)(params, state, arrays), len(records))
+    with calls.tracing("`hka.retag`"):
+        values = graph(jax.make_jaxpr(apply)(params, state, arrays), len(records))
     views: Views = {}
     uses = [list(follow(v, len(info.stack_shape), views)) for v, info in zip(values, records)]
     filled = treedef.unflatten(

@@ -1,0 +1,1 @@
+"""`init` without the forward pass."""

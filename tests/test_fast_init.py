@@ -1,0 +1,122 @@
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import haiku_aux as hka
+from haiku_aux._fast.trace import eager_jaxpr
+from tests.catalogue import CALLS
+from tests.models import KEY, TOKENS, assert_identical, flat, normal, transformer
+from tests.situations import SITUATIONS, WRAP_RAISES, layer
+from tests.test_table import KINDS, X, model_of, oracle
+
+INIT = hk.initializers
+
+
+def assert_same_result(actual, expected):
+    assert_identical(actual, expected)
+    kinds = lambda tree: [(type(x), getattr(x, "weak_type", None)) for x in jax.tree.leaves(tree)]
+    assert kinds(actual) == kinds(expected)
+
+
+@pytest.mark.parametrize(
+    "situation",
+    sorted(s for s in SITUATIONS.keys() - WRAP_RAISES.keys() if not s.startswith("inside")),
+)
+def test_every_situation_with_its_forward_value(situation):
+    expected = oracle(situation, "eager")[:2]
+    assert_same_result(hka.fast_init(model_of(situation), KEY, X), expected)
+    model = hka.wrap(model_of(situation))
+    boxed, state = hka.fast_init(model, KEY, X)
+    params, aux = hka.split(boxed)
+    assert_same_result((params, state), expected)
+    assert list(flat(params)) == list(flat(expected[0])) and aux == hka.describe(model, X)
+
+
+def batch_norms(x):
+    for _ in range(3):
+        x = jax.nn.gelu(hk.BatchNorm(True, True, 0.9)(hk.Conv2D(7, 3)(x), is_training=True))
+    return x
+
+
+def data_dependent(x):
+    x = jax.nn.softmax(layer(x)) / 3 + jnp.linalg.norm(x)
+    hk.get_parameter("mean", [3], init=lambda *_: x.mean(0))
+    hk.get_parameter("scale", [3], init=lambda *_: 1 / jax.nn.softplus(x).std(0))
+
+
+def initializers(x):
+    inits = [
+        INIT.Constant(0.1), INIT.Identity(0.3), INIT.Orthogonal(), INIT.RandomNormal(0.3, 0.7),
+        INIT.RandomUniform(-0.3, 0.9), INIT.TruncatedNormal(0.3, 0.1), INIT.VarianceScaling(2.0),
+        lambda shape, dtype: jax.nn.initializers.he_normal()(hk.next_rng_key(), shape, dtype),
+        lambda shape, dtype: jnp.full(shape, 0.1), lambda shape, dtype: np.full(shape, 0.1),
+        lambda shape, dtype: jnp.asarray(np.full(shape, 0.1), dtype),
+        lambda shape, dtype: jnp.linspace(0.1, 7, 35).reshape(shape) ** 0.3,
+    ]  # fmt: skip
+    for index, init in enumerate(inits):
+        hk.get_parameter(f"single{index}", [5, 7], jnp.float32, init)
+        if index != 2:  # There is no QR in half precision.
+            hk.get_parameter(f"half{index}", [5, 7], jnp.bfloat16, init)
+    hk.get_parameter("scalar", [], init=jnp.ones)
+    hk.get_parameter("weak", [], init=lambda *_: jnp.asarray(0.1))
+    hk.set_state("python", 3)
+
+
+MODELS = {
+    "batch_norms": (batch_norms, normal(3, 5, 5, 3)),
+    "data_dependent": (data_dependent, normal(70, 3)),
+    "initializers": (initializers, X),
+    "unstacked": (transformer(), TOKENS),
+    "stacked": (transformer(stacked=True), TOKENS),
+    **{name: CALLS[name] for name in ("GRU", "VectorQuantizer", "GroupNorm")},
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_bit_for_bit(name):
+    forward, x = MODELS[name]
+    model = hk.transform_with_state(forward)
+    for rng in (KEY, 7, jax.random.PRNGKey(3)):
+        assert_same_result(hka.fast_init(model, rng, x), model.init(rng, x))
+
+
+@pytest.mark.parametrize("kind", ["numpy", "computed", "two_keys"])
+def test_any_aux(kind):
+    model = hka.wrap(hk.transform(layer), KINDS[kind][0])
+    assert_same_result(hka.fast_init(model, KEY, X), model.init(KEY, X))
+
+
+def test_the_forward_pass_does_not_run_and_other_arguments_pass_through():
+    def forward(x, mode, *, train):
+        assert (mode, train) == ("text", True)
+        return jax.pure_callback(lambda x: 1 / 0, x, layer(x))
+
+    abstract = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    for x in (X, abstract):
+        params = hka.fast_init(hk.transform(forward), KEY, x, "text", train=True)
+        assert_identical(params, hk.transform(layer).init(KEY, X))
+    with pytest.raises(ValueError, match="Pass real arrays"):
+        hka.fast_init(hk.transform(data_dependent), KEY, abstract)
+
+
+def test_inside_jit_and_with_mup():
+    make = lambda width: hk.transform(transformer(width, depth=1))
+    model = hka.mup.wrap(make(16), hka.describe(make(8), TOKENS), hka.where(path="head/*"))
+    assert_identical(hka.fast_init(model, KEY, TOKENS), model.init(KEY, TOKENS))
+    plain = hk.transform(layer)
+    assert_identical(
+        jax.jit(lambda k: hka.fast_init(plain, k, X))(KEY), jax.jit(plain.init)(KEY, X)
+    )
+
+
+def test_an_init_that_cannot_be_traced():
+    with pytest.raises(ValueError, match=r"cannot be traced.*model\.init"):
+        hka.fast_init(hk.transform(lambda x: layer(x) if x.sum() > 0 else x), KEY, X)
+
+
+def test_tracing_keeps_the_calls_that_make_jaxpr_opens():
+    function = lambda x: jax.nn.relu(jnp.mean(x))
+    names = lambda jaxpr: [eqn.primitive.name for eqn in jaxpr.eqns]
+    assert names(eager_jaxpr(function, X)) == ["jit", "jit"] != names(jax.make_jaxpr(function)(X))
