@@ -1,0 +1,85 @@
+"""Our optimizers beside the best that one can write with Optax alone."""
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import optax
+
+import haiku_aux as hka
+from benchmarks import models, timing
+
+
+def by_hand(factors):
+    return optax.stateless(lambda updates, _: jax.tree.map(lambda u, f: u * f, updates, factors))
+
+
+def pairs(aux):
+    """Each job, done by us and by its rival."""
+    adamw, setting = optax.adamw(1e-3), lambda info: info.order % 50
+    tuned = lambda index: optax.adamw(1e-3 / (1 + index), b1=0.9 - index / 1000)
+    rate = lambda info: 1 / (1 + setting(info))
+    modules = list(
+        dict.fromkeys(i.module for i in sorted(jax.tree.leaves(aux), key=lambda i: i.order))
+    )
+    decay = jax.tree.map(lambda info: 0.99 ** modules[::-1].index(info.module), aux)
+    frozen = lambda info: info.order < len(jax.tree.leaves(aux)) // 2
+    labels = jax.tree.map(setting, aux)
+    return {
+        "per_parameter": (
+            hka.optim.per_parameter(aux, lambda info: tuned(setting(info))),
+            optax.partition({i: tuned(i) for i in set(jax.tree.leaves(labels))}, labels),
+        ),
+        "scale_by": (
+            optax.chain(adamw, hka.optim.scale_by(aux, rate)),
+            optax.chain(adamw, by_hand(jax.tree.map(rate, aux))),
+        ),
+        "layerwise_decay": (
+            optax.chain(adamw, hka.optim.layerwise_decay(aux, 0.99)),
+            optax.chain(adamw, by_hand(decay)),
+        ),
+        "freeze": (
+            hka.optim.freeze(adamw, aux, frozen),
+            optax.partition({False: adamw, True: optax.set_to_zero()}, jax.tree.map(frozen, aux)),
+        ),
+    }
+
+
+def compare(aux):
+    grads = jax.tree.map(lambda info: jnp.ones(info.shape), aux)
+
+    def stepper(tx):
+        @jax.jit(donate_argnums=0)
+        def step(state, grads):
+            updates, moments = tx.update(grads, state[1], state[0])
+            return optax.apply_updates(state[0], updates), moments
+
+        box = [jax.tree.map(jnp.copy, (grads, tx.init(grads)))]
+
+        def run():
+            box[0] = step(box[0], grads)
+            return box[0]
+
+        return run
+
+    def first_call(tx):
+        jax.clear_caches()
+        return timing.seconds(stepper(tx))
+
+    for job, txs in pairs(aux).items():
+        named = dict(zip(("ours", "rival"), txs))
+        first = timing.medians({n: lambda tx=tx: first_call(tx) for n, tx in named.items()}, 3)
+        times = timing.warm({n: stepper(tx) for n, tx in named.items()}, rounds=21, calls=5)
+        yield {
+            "job": job,
+            **timing.shown(times),
+            "step speed-up": timing.speedup(times, "ours"),
+            **{f"compile, {name}": value for name, value in timing.shown(first).items()},
+            "compile speed-up": timing.speedup(first, "ours"),
+        }
+
+
+def tables():
+    deep = hka.describe(models.haiku("24 blocks"), models.example("24 blocks"))
+    yield "AdamW on 24 blocks of width 128, with 50 settings", list(compare(deep))
+    wide = hk.transform(lambda x: hk.nets.MLP([2048] * 4, with_bias=False)(x))
+    yield "AdamW on four matrices of 2048 x 2048", list(compare(hka.describe(wide, jnp.ones(2048))))
