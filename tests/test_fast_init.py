@@ -1,3 +1,5 @@
+import gc
+
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -5,7 +7,6 @@ import numpy as np
 import pytest
 
 import haiku_aux as hka
-from haiku_aux._fast.trace import eager_jaxpr
 from tests.catalogue import CALLS
 from tests.models import KEY, TOKENS, assert_identical, flat, normal, transformer
 from tests.situations import SITUATIONS, WRAP_RAISES, layer
@@ -114,9 +115,4 @@ def test_inside_jit_and_with_mup():
 def test_an_init_that_cannot_be_traced():
     with pytest.raises(ValueError, match=r"cannot be traced.*model\.init"):
         hka.fast_init(hk.transform(lambda x: layer(x) if x.sum() > 0 else x), KEY, X)
-
-
-def test_tracing_keeps_the_calls_that_make_jaxpr_opens():
-    function = lambda x: jax.nn.relu(jnp.mean(x))
-    names = lambda jaxpr: [eqn.primitive.name for eqn in jaxpr.eqns]
-    assert names(eager_jaxpr(function, X)) == ["jit", "jit"] != names(jax.make_jaxpr(function)(X))
+    assert gc.isenabled()

@@ -1,12 +1,13 @@
-"""Pins what we assume of Haiku's private modules, so that a new release fails here first."""
+"""Pins what we assume of Haiku's and JAX's insides, so that a new release fails here first."""
 
 import gc
 import weakref
 
 import haiku as hk
+import jax
 import jax.numpy as jnp
 
-from haiku_aux._core import internals
+from haiku_aux._core import internals, tracing
 from tests.models import KEY, Calls, transparent_stack
 from tests.situations import gated, half_precision, layer
 
@@ -78,3 +79,30 @@ def test_lifts_are_recognised():
     names = [{"a": f"layer_{i}/a", "z": f"layer_{i}/z"} for i in range(2)]
     assert seen == [("up/", True, None), ("", False, names)]
     assert inside == [True, False]
+
+
+def test_eager_calls_keeps_the_calls_that_tracing_opens():
+    def function(x):
+        with tracing.eager_calls(lambda primitive, params, args: seen.append(params["name"])):
+            return jax.nn.relu(jnp.mean(x))
+
+    seen = []
+    assert [eqn.primitive.name for eqn in jax.make_jaxpr(function)(X).eqns] == ["jit", "jit"]
+    assert seen == ["_mean", "relu"]
+
+
+def test_shapes_only_reuses_tracers_of_the_right_type():
+    def function(x):
+        with tracing.shapes_only() as blank:
+            assert x + x is x + x
+            made = []
+            jax.lax.scan(lambda c, _: (c, made.append(blank([4], "int8"))), 0, length=2)
+            return x + x, x[0] + x[0], x.astype("int8") + 1, made[0] + 1
+
+    found = [(x.shape, x.dtype) for x in jax.eval_shape(function, X)]
+    assert found == [((2, 3), "float32"), ((3,), "float32"), ((2, 3), "int8"), ((4,), "int8")]
+
+
+def test_is_eager():
+    assert tracing.is_eager()
+    assert not jax.jit(tracing.is_eager)() and not jax.vmap(tracing.is_eager, axis_size=1)()

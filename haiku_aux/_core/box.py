@@ -88,7 +88,7 @@ def assemble(skeleton: Skeleton, children: Iterable[Any]) -> ParamAndAux:
 def box(param: Any, aux: Any, name: str) -> ParamAndAux:
     """A box that can name its parameter in errors."""
     arrays, skeleton = strip(aux, name)
-    if any(isinstance(hazard, jax.core.Tracer) for hazard in skeleton.hazards):
+    if skeleton.hazards and any(isinstance(x, jax.core.Tracer) for x in skeleton.hazards):
         raise TypeError(
             f"The aux of {name!r} hides a traced array where JAX cannot see it, so it would leak. "
             "Register its class, with the array as a data field: "

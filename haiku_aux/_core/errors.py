@@ -1,8 +1,7 @@
 """Our one exception class, and the pieces that error messages share."""
 
-import contextlib
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 _SHOWN = 5
 
@@ -29,11 +28,15 @@ def suggestion(word: object, known: Iterable[str]) -> str:
     return f"Known: {listing(map(repr, known))}." if known else "There are none."
 
 
-@contextlib.contextmanager
-def blame(path: str) -> Iterator[None]:
-    """Adds the parameter's name to whatever a user's callback raises."""
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"haiku_aux was handling the parameter {path!r}.")
-        raise
+class blame:
+    """Adds the parameter's name to whatever a user's callback raises in this block."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            error.add_note(f"haiku_aux was handling the parameter {self.path!r}.")

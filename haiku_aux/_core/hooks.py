@@ -17,18 +17,19 @@ from haiku_aux._core.site import Context, Site, at, current, thread
 
 # JAX's caches ignore Haiku's hooks, but respect this.
 _cache_key = jax.make_user_context(default_value=None)
+_NOTHING = contextlib.nullcontext()
 
 
 def uncached(init: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
     """Makes a jitted `init` run our hooks, and keeps its boxes from its other callers."""
     home = getattr(init, "__globals__", {}).get("__name__", "")
     plain = type(init) is type(uncached) and home.startswith(("haiku.", "haiku_aux."))
-    return contextlib.nullcontext() if plain else _cache_key(object())
+    return _NOTHING if plain else _cache_key(object())
 
 
 def _cached() -> contextlib.AbstractContextManager[Any]:
     """Ends `uncached` once the model is really running, or each operation would compile anew."""
-    return contextlib.nullcontext() if _cache_key.value is None else _cache_key(None)
+    return _NOTHING if _cache_key.value is None else _cache_key(None)
 
 
 @contextlib.contextmanager
@@ -62,14 +63,13 @@ def annotate(entry: Entry, full_name: str, name: str, dtype: Any, param: Any) ->
     memory = site.memory
     rank = memory.ranks.setdefault(place, len(memory.ranks))
     # Each branch of `hk.cond` creates the parameter again, and must give equal static data.
-    key = (place, type(module), entry.shape, str(dtype), *[layer.key for layer in site.layers])
+    key = (place, type(module), entry.shape, dtype, *[layer.key for layer in site.layers])
     first, arrays = memory.annotations.get(key, (None, 0))
     if first and not arrays:
         return assemble(first, [param])
 
-    parents = tuple([caller for _, caller in site.callers if caller is not module])
     context = Context(
-        full_name, name, module, parents, entry.shape, dtype, entry.init, param, None, site, rank
+        full_name, name, module, entry.shape, dtype, entry.init, param, None, site, rank
     )
     with blame(full_name):
         outer, *inner = [layer.annotator for layer in site.layers if layer.annotator]
@@ -123,7 +123,7 @@ def _intercept(next_method: Any, args: Any, kwargs: Any, context: hk.MethodConte
         site.memory.births[id(module)] = module, site.layers
     _, born = site.memory.births.get(id(module), (None, ()))
     layers, callers = site.layers, site.callers
-    if not any(caller is module for _, caller in callers):
+    if id(module) not in [id(caller) for _, caller in callers]:
         callers = (*callers, (site.prefix, module))
     if born != layers:
         kept = [layer for layer in layers if layer.open or layer in born]

@@ -48,7 +48,7 @@ class Site(NamedTuple):
     final: bool = False  # Whether a `wrap` will see the parameter in its final place.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Context:
     """What an annotator knows about a parameter while Haiku creates it.
 
@@ -56,7 +56,6 @@ class Context:
         full_name: `"module/name"`, with the prefix of any enclosing lift or `layer_stack`.
         name: the name given to `hk.get_parameter`.
         module: the module that owns the parameter, or None.
-        parents: the modules whose calls led here since our outermost hook, outermost first.
         shape: the shape that the module asked for.
         dtype: the dtype that the module asked for.
         init: the module's initializer.
@@ -67,7 +66,6 @@ class Context:
     full_name: str
     name: str
     module: hk.Module | None
-    parents: tuple[hk.Module, ...]
     shape: tuple[int, ...]
     dtype: Any
     init: Any
@@ -75,6 +73,11 @@ class Context:
     aux: Any
     _site: Site = dataclasses.field(repr=False)
     _rank: int = dataclasses.field(repr=False)
+
+    @property
+    def parents(self) -> tuple[hk.Module, ...]:
+        """The modules whose calls led here since our outermost hook, outermost first."""
+        return tuple([caller for _, caller in self._site.callers if caller is not self.module])
 
 
 class _Thread(threading.local):

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 _ATOMS = frozenset({type(None), bool, int, str, bytes})
+_LEAF = jax.tree.structure(0)  # Marks the commonest aux, a lone `Exact`, for the short way.
 
 
 class Exact:
@@ -50,7 +51,7 @@ def fingerprint(value: Any, hazards: dict[int, Any]) -> Hashable:
     Whatever could change later, or is an array that JAX cannot see, is added to `hazards`.
     """
     kind = type(value)
-    if kind in _ATOMS or isinstance(value, Exact | enum.Enum | type | types.ModuleType):
+    if kind in _ATOMS or isinstance(value, (Exact, enum.Enum, type, types.ModuleType)):
         return kind, value
     if isinstance(value, np.generic):
         return value.dtype, value.tobytes()
@@ -110,28 +111,30 @@ def _is_constant(value: Any) -> bool:
 class Skeleton:
     """A pytree without its arrays. `name` is for error messages and is not compared."""
 
-    __slots__ = ("__weakref__", "_hash", "hazards", "key", "leaves", "name", "treedef")
+    __slots__ = ("__weakref__", "hazards", "key", "leaves", "name", "treedef")
 
     def __init__(self, treedef: Any, leaves: Sequence[Any], name: str) -> None:
         self.treedef, self.leaves, self.name = treedef, leaves, name
         hazards: dict[int, Any] = {}
-        # A treedef compares its nodes' data with plain ==, so that needs a fingerprint too.
-        nodes = _nodes(treedef, hazards)
-        self.key = nodes, tuple([fingerprint(leaf, hazards) for leaf in leaves])
+        if treedef is _LEAF:
+            self.key = fingerprint(leaves[0], hazards)
+        else:  # A treedef compares its nodes' data with plain ==, so they need fingerprints too.
+            self.key = _nodes(treedef, hazards), *[fingerprint(x, hazards) for x in leaves]
         self.hazards = tuple(hazards.values())
-        self._hash = hash(self.key)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Skeleton) and self.key == other.key)
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self.key)
 
     def __repr__(self) -> str:
         return f"aux of {self.name!r}: {self.leaves!r}"
 
     def fill(self, arrays: Iterable[Any]) -> Any:
         """The value, with these arrays put back."""
+        if self.treedef is _LEAF:
+            return self.leaves[0]
         rest = iter(arrays)
         return self.treedef.unflatten([next(rest) if x is _Hole.ARRAY else x for x in self.leaves])
 
@@ -149,6 +152,8 @@ def _nodes(treedef: Any, hazards: dict[int, Any]) -> Hashable:
 
 def strip(value: Any, name: str) -> tuple[tuple[Any, ...], Skeleton]:
     """The arrays of a value, and the rest of it."""
+    if isinstance(value, Exact):
+        return (), Skeleton(_LEAF, (value,), name)
     leaves, treedef = jax.tree_util.tree_flatten(value)
     arrays = []
     for index, leaf in enumerate(leaves):

@@ -1,15 +1,18 @@
 """`fast_init`."""
 
+import concurrent.futures
+import os
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Var
 from jax.interpreters import partial_eval
 
 from haiku_aux._core import calls
+from haiku_aux._core.tracing import eager_calls, is_eager
 from haiku_aux._core.wrap import check_model, has_state
-from haiku_aux._fast.run import run
-from haiku_aux._fast.trace import eager_jaxpr, is_eager
+from haiku_aux._fast.run import Runner
 
 
 def fast_init(model: Any, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -28,37 +31,57 @@ def fast_init(model: Any, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
     check_model(model)
     if not is_eager():  # The enclosing `jit` or `vmap` decides how things run.
         return model.init(rng, *args, **kwargs)
+    threads = min(os.cpu_count() or 1, 16)
+    with calls.tracing("`model.init`"), concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        params, state = _init(Runner(pool), model, rng, args, kwargs)
+    return (params, state) if has_state(model) else params
+
+
+def _init(runner: Runner, model: Any, rng: Any, args: Any, kwargs: Any) -> list[Any]:
     abstract, combine = calls.partition(args, kwargs, calls.is_abstract)
     traced: dict[str, Any] = {}
 
     def init(tracers: Any) -> list[Any]:
         args, kwargs = combine(tracers)
-        trees = calls.params_and_state(model, model.init(rng, *args, **kwargs))
+        with eager_calls(runner.foresee):
+            trees = calls.params_and_state(model, model.init(rng, *args, **kwargs))
         # Lists keep Haiku's order of keys, which flattening a dict would sort.
         traced["names"] = [{module: list(bundle) for module, bundle in t.items()} for t in trees]
         values = [value for tree in trees for bundle in tree.values() for value in bundle.values()]
         outputs, traced["combine"] = calls.partition(values, {}, _is_tracer)
         return outputs
 
-    with calls.tracing("`model.init`"):
-        closed = eager_jaxpr(init, abstract)
-    arguments = [*closed.consts, *abstract]
-    whole = closed.jaxpr.replace(
-        constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars]
-    )
-    jaxpr, used = partial_eval.dce_jaxpr(whole, [True] * len(whole.outvars))
-    arguments = [argument for argument, needed in zip(arguments, used) if needed]
-    if any(map(calls.is_abstract, arguments)):
+    closed = jax.make_jaxpr(init)(abstract)
+    jaxpr = closed.jaxpr
+    eqns, needed = _live(jaxpr)
+    given = zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *abstract], strict=True)
+    known = {var: value for var, value in given if var in needed}
+    if any(map(calls.is_abstract, known.values())):
         raise ValueError(
             "Some parameter or state of this model depends on the values of its input, as the "
             "state of BatchNorm does. Pass real arrays, not `jax.ShapeDtypeStruct`."
         )
-    values = iter(traced["combine"](map(jnp.asarray, run(jaxpr, arguments)))[0])
-    params, state = (
+    values = iter(traced["combine"](map(jnp.asarray, runner.run(eqns, known, jaxpr.outvars)))[0])
+    return [
         {module: {name: next(values) for name in names} for module, names in tree.items()}
         for tree in traced["names"]
-    )
-    return (params, state) if has_state(model) else params
+    ]
+
+
+def _live(jaxpr: Any) -> tuple[list[Any], set[Var]]:
+    """The equations that the outputs need, and the variables that those read."""
+    eqns, needed = [], {var for var in jaxpr.outvars if isinstance(var, Var)}
+    for eqn in reversed(jaxpr.eqns):
+        used = [var in needed for var in eqn.outvars]
+        if not (any(used) or eqn.effects):
+            continue
+        # A loop loses its dead parts. A jitted call stays whole, to compile just as it would have.
+        if eqn.primitive.name != "jit" and eqn.primitive in partial_eval.dce_rules:
+            _, eqn = partial_eval.dce_rules[eqn.primitive](used, eqn)
+        if eqn is not None:
+            eqns.append(eqn)
+            needed.update(var for var in eqn.invars if isinstance(var, Var))
+    return eqns[::-1], needed
 
 
 def _is_tracer(leaf: Any) -> bool:

@@ -1,8 +1,7 @@
-"""Runs a jaxpr one equation at a time, with the distinct ones compiled side by side."""
+"""Runs a jaxpr one equation at a time, while the distinct ones compile side by side."""
 
 import concurrent.futures
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,41 +17,48 @@ def _jitted(primitive: Any, params: tuple[tuple[str, Any], ...]) -> tuple[Any, s
     return jax.jit(lambda *args: primitive.bind(*args, **dict(params))), set()
 
 
-def _compiles_alone(eqn: Any) -> bool:
-    if eqn.effects or eqn.primitive.name == "device_put":
-        return False
-    return eqn.primitive.name in _COMPILED_WHOLE or not any(core.jaxprs_in_params(eqn.params))
+class Runner:
+    """Compiles in a pool of threads. Everything else stays in this one, under its settings."""
 
+    def __init__(self, pool: concurrent.futures.Executor) -> None:
+        self.pool = pool
+        self.pending: dict[Any, list[concurrent.futures.Future[Any]]] = {}
 
-def _prepare(eqn: Any, pool: concurrent.futures.Executor) -> tuple[Any, Any]:
-    """The function that runs an equation, and the compilation to wait for, if there is one."""
-    if not _compiles_alone(eqn):
-        return functools.partial(
-            eqn.primitive.bind, **eqn.primitive.get_bind_params(eqn.params)
-        ), None
-    function, ready = _jitted(eqn.primitive, tuple(eqn.params.items()))
-    if (types := tuple(var.aval for var in eqn.invars)) in ready:
-        return function, None
-    ready.add(types)
-    abstract = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
-    # Lowering reads this thread's settings. Compiling does not hold Python's lock.
-    with eqn.ctx.manager:
-        return function, pool.submit(function.lower(*abstract).compile)
+    def foresee(self, primitive: Any, params: Any, args: Any) -> None:
+        """Starts on a sampler while the model is still being traced: those compile slowest."""
+        if args and _is_key(args[0]):
+            self._compile(primitive, params, tuple(map(jax.typeof, args)))
 
+    def _compile(self, primitive: Any, params: Any, types: tuple[Any, ...]) -> Any:
+        function, ready = _jitted(primitive, tuple(params.items()))
+        if types not in ready:
+            ready.add(types)
+            shapes = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
+            with jax.core.eval_context():
+                lowered = function.lower(*shapes)
+            self.pending.setdefault(function, []).append(self.pool.submit(lowered.compile))
+        return function
 
-def run(jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
-    """The outputs of a jaxpr with no constants, each value being freed after its last use."""
-    values = dict(zip(jaxpr.invars, arguments, strict=True))
+    def _function(self, eqn: Any) -> Any:
+        name = eqn.primitive.name
+        opens = name not in _COMPILED_WHOLE and any(core.jaxprs_in_params(eqn.params))
+        if opens or eqn.effects or name == "device_put":
+            params = eqn.primitive.get_bind_params(eqn.params)
+            return functools.partial(eqn.primitive.bind, **params)
+        with eqn.ctx.manager:
+            return self._compile(eqn.primitive, eqn.params, tuple(var.aval for var in eqn.invars))
 
-    def read(var: Any) -> Any:
-        return var.val if isinstance(var, core.Literal) else values[var]
+    def run(self, eqns: Sequence[Any], values: dict[Any, Any], outvars: Sequence[Any]) -> list[Any]:
+        """The values of `outvars`. Any other is freed after its last use."""
 
-    readers = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
-    last = {v: i for i, each in enumerate(readers) for v in each if isinstance(v, core.Var)}
-    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        steps = [_prepare(eqn, pool) for eqn in jaxpr.eqns]
-        for index, (eqn, (function, compiling)) in enumerate(zip(jaxpr.eqns, steps)):
-            if compiling:
+        def read(var: Any) -> Any:
+            return var.val if isinstance(var, core.Literal) else values[var]
+
+        readers = [*(eqn.invars for eqn in eqns), outvars]
+        last = {v: i for i, each in enumerate(readers) for v in each if isinstance(v, core.Var)}
+        functions = [self._function(eqn) for eqn in eqns]
+        for index, (eqn, function) in enumerate(zip(eqns, functions)):
+            for compiling in self.pending.pop(function, ()):
                 compiling.result()
             with eqn.ctx.manager:
                 result = function(*map(read, eqn.invars))
@@ -60,4 +66,8 @@ def run(jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
             for var in eqn.invars:
                 if isinstance(var, core.Var) and last[var] == index:
                     values.pop(var, None)
-    return list(map(read, jaxpr.outvars))
+        return list(map(read, outvars))
+
+
+def _is_key(value: Any) -> bool:
+    return jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)

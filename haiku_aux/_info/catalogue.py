@@ -41,7 +41,7 @@ def _vector(ctx: Context, role: str, name: str) -> Fields:
 def _linear(ctx: Context) -> Fields:
     module: Any = ctx.module
     names = ("in", "out")
-    if ctx.parents and isinstance(ctx.parents[-1], hk.MultiHeadAttention):
+    if (parents := ctx.parents) and isinstance(parents[-1], hk.MultiHeadAttention):
         if module.name in PROJECTIONS:
             names = ("embed", "heads")
         elif module.name == "linear":

@@ -6,6 +6,7 @@ import haiku as hk
 import jax
 
 from haiku_aux._core import calls
+from haiku_aux._core.tracing import shapes_only
 from haiku_aux._core.tree import NewTree, split
 from haiku_aux._core.wrap import check_model, in_shell, is_wrapped
 from haiku_aux._info import initializers
@@ -42,7 +43,7 @@ def abstract_init(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
     def run(tracers: Any) -> None:
         args, kwargs = combine(tracers)
-        with hk.custom_creator(_skip_initializer):
+        with shapes_only() as blank, hk.custom_creator(_skipping_initializers(blank)):
             result = model.init(jax.random.key(0), *args, **kwargs)
         results.extend(map(shapes, calls.params_and_state(model, result)))
 
@@ -51,10 +52,10 @@ def abstract_init(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     return results[0], results[1]
 
 
-def _skip_initializer(next_creator: Any, shape: Any, dtype: Any, init: Any, context: Any) -> Any:
-    """Tracing random numbers is most of an abstract `init`, and tells us nothing."""
-    return next_creator(shape, dtype, _blank if initializers.is_haikus(init) else init)
+def _skipping_initializers(blank: Any) -> Any:
+    """Tracing random numbers is much of an abstract `init`, and tells us nothing."""
 
+    def creator(next_creator: Any, shape: Any, dtype: Any, init: Any, context: Any) -> Any:
+        return next_creator(shape, dtype, blank if initializers.is_haikus(init) else init)
 
-def _blank(shape: Any, dtype: Any) -> jax.Array:
-    return jax.lax.full(shape, 0, dtype)
+    return creator

@@ -1,6 +1,5 @@
 """Checks and sets the fields of an `Info`, for rules, `tag` and `retag` alike."""
 
-import dataclasses
 import operator
 import pickle
 from collections.abc import Mapping
@@ -8,7 +7,7 @@ from typing import Any
 
 from haiku_aux._core.errors import suggestion
 from haiku_aux._core.static import fingerprint
-from haiku_aux._info.record import ROLES, Info, Tags
+from haiku_aux._info.record import ROLES, Info, Tags, evolve
 
 _FANS = ("fan_in_axes", "fan_out_axes")
 _FANLESS = ("bias", "norm")
@@ -31,7 +30,7 @@ def with_fields(info: Info, fields: Mapping[str, Any], source: str) -> Info:
         changes["tags"] = Tags({**info.tags, **tags})
     if changes.get("role") in _FANLESS:
         changes = {"fan_in_axes": (), "fan_out_axes": (), **changes}
-    info = dataclasses.replace(info, **changes)
+    info = evolve(info, **changes)
 
     if info.role in _FANLESS and (info.fan_in_axes or info.fan_out_axes):
         raise ValueError(

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import haiku as hk
-import jax
 
 from haiku_aux._core import internals
 from haiku_aux._core.attach import note
 from haiku_aux._core.site import Context, Site
 from haiku_aux._info import initializers
 from haiku_aux._info.fields import with_fields
-from haiku_aux._info.record import Info, ModuleInfo, lineage
+from haiku_aux._info.record import Info, ModuleInfo, evolve, module_info
 
 Rule = Callable[[Context], Mapping[str, Any] | None]
 
@@ -78,19 +77,19 @@ def infer(ctx: Context) -> Info:
             f"{ctx.full_name!r} is created inside a lift or a layer_stack, where only `wrap` can "
             "see its final path and stack axes. Use `hka.wrap` on the outermost transform."
         )
-    info = Info(
+    bundle = ctx.full_name[: -len(ctx.name) - 1]
+    info = evolve(
         path=ctx.full_name,
         shape=ctx.shape,
-        dtype=jax.dtypes.canonicalize_dtype(ctx.dtype or float, allow_extended_dtype=True),
         axes=(None,) * len(ctx.shape),
         order=ctx._rank,
-        module=None if ctx.module is None else ModuleInfo("", lineage(type(ctx.module))),
+        module=None if ctx.module is None else module_info(bundle, type(ctx.module)),
         parents=ancestry(site, ctx.module),
         init=initializers.digest(ctx.init, ctx.shape),
     )
     for cls in type(ctx.module).__mro__:
         if cls in rules and (fields := rules[cls](ctx)) is not None:
-            if not isinstance(fields, Mapping):
+            if not isinstance(fields, dict | Mapping):
                 raise TypeError(
                     f"The rule for {cls.__name__} gave {fields!r} for {ctx.full_name!r}. "
                     "Return a dict of fields, such as {'role': 'bias'}, or None."
@@ -100,53 +99,57 @@ def infer(ctx: Context) -> Info:
     for layer in site.layers:
         if isinstance(said := layer.note, _Tag) and (not said.names or ctx.name in said.names):
             info = with_fields(info, said.fields, "tag")
-    return place(info, ctx.full_name[: -len(ctx.name) - 1], ctx.name, ctx.param)
+    return place(info, bundle, ctx.name, ctx.param)
 
 
 def ancestry(
     site: Site, owner: Any, copies: tuple[tuple[int, int], ...] = ()
 ) -> tuple[ModuleInfo, ...]:
     """The callers as plain data. In a transparent stack, `[layer]` tells their copies apart."""
-    return tuple(
-        ModuleInfo(
-            prefix
-            + getattr(caller, "module_name", "")
-            + "".join(f"[{layer}]" for outside, layer in copies if index >= outside),
-            lineage(type(caller)),
-        )
-        for index, (prefix, caller) in enumerate(site.callers)
-        if caller is not owner
-    )
+    parents = []
+    for index, (prefix, caller) in enumerate(site.callers):
+        if caller is not owner:
+            name = prefix + getattr(caller, "module_name", "")
+            for outside, layer in copies:
+                name += f"[{layer}]" if index >= outside else ""
+            parents.append(module_info(name, type(caller)))
+    return tuple(parents)
 
 
 def place(info: Info, bundle: str, name: str, param: Any, **changes: Any) -> Info:
     """Fits a record to the array that is stored. Doing so twice changes nothing."""
+    shape = getattr(param, "shape", None)
+    if shape != info.shape:
+        info = _reshaped(info, shape)
+    rank = len(info.stack_shape)
+    changes["stacks"] = (changes.get("stacks", ()) + (0,) * rank)[:rank]
+    if bundle != "~" and not (info.module and info.module.name == bundle):
+        changes["module"] = ModuleInfo(bundle, info.module.classes if info.module else ())
+    return evolve(
+        info, path=f"{bundle}/{name}", dtype=getattr(param, "dtype", info.dtype), **changes
+    )
+
+
+def _reshaped(info: Info, shape: tuple[int, ...] | None) -> Info:
     layer = info.layer_shape
-    shape = tuple(getattr(param, "shape", info.shape))
-    extra = len(shape) - len(layer)
-    if not hasattr(param, "shape") or extra < 0 or shape[extra:] != layer:
-        # We cannot tell which stored axis is which, so only what the user said still holds.
-        changes.update(stack_shape=(), stacks=(), axes=(None,) * len(shape))
-        changes.update(fan_in_axes=(), fan_out_axes=())
-        if info.source != "tag":
-            changes.update(role="unknown", source=None)
-    elif shape != info.shape:
-        shift = extra - len(info.stack_shape)
-        changes.update(
-            stack_shape=shape[:extra],
-            axes=(None,) * extra + info.axes[len(info.stack_shape) :],
-            fan_in_axes=tuple(axis + shift for axis in info.fan_in_axes),
-            fan_out_axes=tuple(axis + shift for axis in info.fan_out_axes),
+    if shape is None or (extra := len(shape) - len(layer)) < 0 or shape[extra:] != layer:
+        # We cannot tell which stored axis is which, so only a role that the user gave still holds.
+        shape = info.shape if shape is None else shape
+        info = info if info.source == "tag" else evolve(info, role="unknown", source=None)
+        return evolve(
+            info,
+            shape=shape,
+            stack_shape=(),
+            axes=(None,) * len(shape),
+            fan_in_axes=(),
+            fan_out_axes=(),
         )
-    stack_rank = len(changes.get("stack_shape", info.stack_shape))
-    changes["stacks"] = (*changes.get("stacks", ()), *[0] * stack_rank)[:stack_rank]
-    return dataclasses.replace(
+    shift = extra - len(info.stack_shape)
+    return evolve(
         info,
-        path=f"{bundle}/{name}",
         shape=shape,
-        dtype=getattr(param, "dtype", info.dtype),
-        module=None
-        if bundle == "~"
-        else ModuleInfo(bundle, info.module.classes if info.module else ()),
-        **changes,
+        stack_shape=shape[:extra],
+        axes=(None,) * extra + info.axes[len(info.stack_shape) :],
+        fan_in_axes=tuple(axis + shift for axis in info.fan_in_axes),
+        fan_out_axes=tuple(axis + shift for axis in info.fan_out_axes),
     )

@@ -55,8 +55,7 @@ def class_name(cls: type) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def lineage(cls: type) -> tuple[str, ...]:
-    """The names of a class and of its bases."""
+def _lineage(cls: type) -> tuple[str, ...]:
     return tuple(class_name(base) for base in cls.__mro__[:-1])
 
 
@@ -65,6 +64,12 @@ class ModuleInfo(NamedTuple):
 
     name: str
     classes: tuple[str, ...]
+
+
+@functools.lru_cache(maxsize=256)  # So that the parameters of a block share its record.
+def module_info(name: str, cls: type) -> ModuleInfo:
+    """The record of a module of this name and class."""
+    return ModuleInfo(name, _lineage(cls))
 
 
 class Mark(NamedTuple):
@@ -76,7 +81,7 @@ class Mark(NamedTuple):
     heads: int = 0
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True)
 class Info(Exact):
     """What is known about one parameter: a frozen, hashable record and a pytree leaf.
 
@@ -144,10 +149,23 @@ class Info(Exact):
     def _fan(self, axes: tuple[int, ...]) -> int | None:
         return math.prod(self.shape[axis] for axis in axes) if axes else None
 
+    def __hash__(self) -> int:
+        return hash((self.path, self.order))
+
     def __repr__(self) -> str:
         shown = ["stack_shape", "fan_in_axes", "fan_out_axes", "tags"]
         rest = "".join(f", {name}={getattr(self, name)}" for name in shown if getattr(self, name))
         return f"Info({self.path!r}, role={self.role!r}, shape={self.shape}{rest})"
+
+
+_BLANK = Info("", (), np.dtype("float32"), (), 0)
+
+
+def evolve(info: Info = _BLANK, /, **changes: Any) -> Info:
+    """`dataclasses.replace`, some ten times as fast. It runs several times for each parameter."""
+    new = object.__new__(Info)
+    object.__setattr__(new, "__dict__", info.__dict__ | changes)
+    return new
 
 
 def infos(aux: Tree, job: str) -> list[Info]:

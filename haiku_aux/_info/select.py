@@ -11,7 +11,7 @@ import numpy as np
 from haiku_aux._core.errors import blame, listing, suggestion
 from haiku_aux._core.tree import NewTree, Tree, items, map_paths
 from haiku_aux._info.fields import check_role, freeze, with_fields
-from haiku_aux._info.record import ROLES, Info, class_name, infos
+from haiku_aux._info.record import ROLES, Info, class_name, evolve, infos
 
 Predicate = Callable[[Any], Any]
 _FIELDS = ("role", "name", "path", "module", "within")
@@ -129,7 +129,7 @@ class _Function(Where):
         # We cannot see into a function, but we can ask it about each role in turn.
         answer = self._ask(info)
         try:
-            guesses = {self._ask(dataclasses.replace(info, role=role)) for role in ROLES[:-1]}
+            guesses = {self._ask(evolve(info, role=role)) for role in ROLES[:-1]}
         except (TypeError, IndexError):  # It went on to the fans, which are unknown too.
             return None
         return answer if len(guesses) == 1 else None

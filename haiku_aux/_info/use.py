@@ -1,6 +1,5 @@
 """Roles for hand-written modules, read from how `apply` uses each parameter."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from haiku_aux._core.wrap import check_model, has_state
 from haiku_aux._info.describe import abstract_init
 from haiku_aux._info.graph import graph
 from haiku_aux._info.readings import Reading, Views, read
-from haiku_aux._info.record import Info, infos
+from haiku_aux._info.record import Info, evolve, infos
 from haiku_aux._info.views import follow
 
 
@@ -72,6 +71,6 @@ def _fill(info: Info, uses: list[Reading | None]) -> Info:
     said = (info.role != "unknown" and info.role, info.fan_in_axes, info.fan_out_axes)
     if any(old and old != new for old, new in zip(said, (role, fan_in, fan_out))):
         return info
-    return dataclasses.replace(
+    return evolve(
         info, role=role, fan_in_axes=fan_in, fan_out_axes=fan_out, source=info.source or "use"
     )

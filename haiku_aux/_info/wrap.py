@@ -33,18 +33,26 @@ def complete(boxed: NewTree, entries: dict[Key, Entry]) -> NewTree:
     """Gives each `Info` what is known only at the end: its path, stack axes and order."""
     starts: dict[Hashable, int] = {}
     for order, ((bundle, name), entry) in enumerate(entries.items()):
-        stacks = tuple([starts.setdefault(stack, order) for stack in entry.stacks])
         leaf = boxed[bundle][name]
-        values, treedef = jax.tree.flatten(leaf.aux)
-        found = [index for index, value in enumerate(values) if isinstance(value, Info)]
-        for index in found:
-            changes: dict[str, Any] = {"order": order, "stacks": stacks}
-            changes["marks"] = (*_attention(entry, name), *entry.marks)
-            if entry.copies:
-                changes["parents"] = ancestry(entry.site, entry.module, entry.copies)
-            values[index] = place(values[index], bundle, name, leaf.param, **changes)
-        if found:
-            boxed[bundle][name] = box(leaf.param, treedef.unflatten(values), f"{bundle}/{name}")
+        aux = leaf.aux
+        changes = {
+            "order": order,
+            "stacks": tuple([starts.setdefault(stack, order) for stack in entry.stacks]),
+            "marks": (*_attention(entry, name), *entry.marks),
+        }
+        if entry.copies:
+            changes["parents"] = ancestry(entry.site, entry.module, entry.copies)
+        if isinstance(aux, Info):
+            aux = place(aux, bundle, name, leaf.param, **changes)
+        else:  # An annotator may have put one inside a value of its own.
+            values, treedef = jax.tree.flatten(aux)
+            if not any(isinstance(value, Info) for value in values):
+                continue
+            aux = treedef.unflatten(
+                place(v, bundle, name, leaf.param, **changes) if isinstance(v, Info) else v
+                for v in values
+            )
+        boxed[bundle][name] = box(leaf.param, aux, f"{bundle}/{name}")
     return boxed
 
 

@@ -1,6 +1,5 @@
 """`mup.wrap`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,7 +11,7 @@ from haiku_aux._core.box import box, unbox
 from haiku_aux._core.ledger import Entry, Key
 from haiku_aux._core.tree import NewTree, Tree, check_same_paths, items, map_paths
 from haiku_aux._info.infer import infer
-from haiku_aux._info.record import Info, Tags, infos
+from haiku_aux._info.record import Info, Tags, evolve, infos
 from haiku_aux._info.select import Predicate, select
 from haiku_aux._info.wrap import complete
 from haiku_aux.mup._growth import check, growth
@@ -73,7 +72,7 @@ def _recorded(base: Info, wide: Info) -> Info:
     grown = growth(base, wide.shape)
     tags = Tags({**wide.tags, "mup_in": grown.fan_in, "mup_out": grown.fan_out})
     known = {key: getattr(base, key) for key in ("role", "source", "fan_in_axes", "fan_out_axes")}
-    return dataclasses.replace(wide, tags=tags, **known if base.role != "unknown" else {})
+    return evolve(wide, tags=tags, **known if base.role != "unknown" else {})
 
 
 def _narrowed(params: Tree, base: Tree) -> NewTree:
