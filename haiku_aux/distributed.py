@@ -1,5 +1,6 @@
 """What aux knows about placing parameters on devices. JAX does the placing."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -166,7 +167,7 @@ def optimizer_shardings(tx: optax.GradientTransformation, aux: Tree, shardings: 
     infos(aux, "optimizer_shardings")
     check_same_paths(aux=aux, shardings=shardings)
     params = map_paths(lambda _, info: jax.ShapeDtypeStruct(info.shape, info.dtype), aux)
-    meshes = [getattr(sharding, "mesh", None) for sharding in jax.tree.leaves(shardings)]
+    meshes: list[Any] = [getattr(sharding, "mesh", None) for sharding in jax.tree.leaves(shardings)]
     if not meshes or None in meshes:
         raise TypeError(
             "`shardings` must hold a NamedSharding for each parameter, as `fsdp` gives."
@@ -174,7 +175,7 @@ def optimizer_shardings(tx: optax.GradientTransformation, aux: Tree, shardings: 
 
     def sharding(path: Any, leaf: Any) -> NamedSharding:
         keys = [getattr(key, "key", None) for key in path]
-        for module, name in reversed(list(zip(keys, keys[1:]))):
+        for module, name in reversed(list(itertools.pairwise(keys))):
             if name in aux.get(module, ()):
                 owner, shape = shardings[module][name], aux[module][name].shape
                 if leaf.shape == shape:

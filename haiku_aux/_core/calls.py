@@ -53,7 +53,9 @@ def partition(
         if not chosen:
             return args, kwargs
         rest = iter(tracers)
-        return treedef.unflatten([next(rest) if traced(leaf) else leaf for leaf in leaves])
+        return jax.tree.unflatten(
+            treedef, [next(rest) if traced(leaf) else leaf for leaf in leaves]
+        )
 
     return chosen, combine
 

@@ -50,7 +50,7 @@ def fingerprint(value: Any, hazards: dict[int, Any]) -> Hashable:
 
     Whatever could change later, or is an array that JAX cannot see, is added to `hazards`.
     """
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _ATOMS or isinstance(value, (Exact, enum.Enum, type, types.ModuleType)):
         return kind, value
     if isinstance(value, np.generic):

@@ -31,7 +31,7 @@ def describe(model: Any, /, *args: Any, **kwargs: Any) -> NewTree:
 def abstract_init(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """The params and state of `init`, with a `jax.ShapeDtypeStruct` for each JAX array."""
     abstract, combine = calls.partition(args, kwargs, calls.is_abstract)
-    results = []
+    results: list[NewTree] = []
 
     def shape(leaf: Any) -> Any:
         if not isinstance(leaf, jax.Array):

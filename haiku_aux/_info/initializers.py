@@ -1,4 +1,4 @@
-"""Reduces an initializer to plain data, so that muP can compare the wide model's with the base's."""
+"""An initializer as plain data, so that muP can compare the wide model's with the base's."""
 
 import functools
 import inspect

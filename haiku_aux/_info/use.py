@@ -41,9 +41,12 @@ def infer_from_use(aux: Tree, model: Any, /, *args: Any, **kwargs: Any) -> NewTr
         values = graph(jax.make_jaxpr(apply)(params, state, arrays), len(records))
     views: Views = {}
     uses = [list(follow(v, len(info.stack_shape), views)) for v, info in zip(values, records)]
-    filled = treedef.unflatten(
-        _fill(info, [read(*use, views) for use in each]) if _is_open(info) else info
-        for info, each in zip(records, uses)
+    filled = jax.tree.unflatten(
+        treedef,
+        [
+            _fill(info, [read(*use, views) for use in each]) if _is_open(info) else info
+            for info, each in zip(records, uses)
+        ],
     )
     return map_paths(lambda _, old, new: new, aux, filled)
 

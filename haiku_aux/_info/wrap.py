@@ -48,9 +48,12 @@ def complete(boxed: NewTree, entries: dict[Key, Entry]) -> NewTree:
             values, treedef = jax.tree.flatten(aux)
             if not any(isinstance(value, Info) for value in values):
                 continue
-            aux = treedef.unflatten(
-                place(v, bundle, name, leaf.param, **changes) if isinstance(v, Info) else v
-                for v in values
+            aux = jax.tree.unflatten(
+                treedef,
+                [
+                    place(v, bundle, name, leaf.param, **changes) if isinstance(v, Info) else v
+                    for v in values
+                ],
             )
         boxed[bundle][name] = box(leaf.param, aux, f"{bundle}/{name}")
     return boxed

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -52,7 +52,7 @@ def on_host(value: Any) -> np.ndarray:
 
 @functools.cache
 def _dtype_name(dtype: np.dtype) -> str:
-    if not (dtype.isnative and (dtype == bool or jnp.issubdtype(dtype, jnp.number))):
+    if not (dtype.isnative and (dtype.kind == "b" or jnp.issubdtype(dtype, jnp.number))):
         raise Unsavable(f"its dtype {dtype} is not a native number. Use a list, or `astype`")
     return dtype.name
 
@@ -171,7 +171,7 @@ def reading(source: str) -> Iterator[None]:
 class Reader:
     """Decodes one document. It builds only the types listed here, and imports nothing."""
 
-    def __init__(self, text: str | bytes, tensor: Callable[[str], Any]) -> None:
+    def __init__(self, text: str | bytes, tensor: Any = None) -> None:
         try:
             self.document = document = json.loads(text)
         except json.JSONDecodeError as error:
@@ -255,4 +255,4 @@ def to_json(aux: Tree) -> str:
 def from_json(text: str | bytes) -> NewTree:
     """The aux tree that `to_json` wrote. Nothing is unpickled or imported."""
     with reading("this aux"):
-        return Reader(text.encode() if isinstance(text, str) else text, {}.__getitem__).aux()
+        return Reader(text.encode() if isinstance(text, str) else text).aux()

@@ -14,12 +14,9 @@ from haiku_aux._core.tree import NewTree, Tree
 from haiku_aux._info.compatible import assert_compatible
 from haiku_aux._storage import codec
 
-_DTYPES = frozenset(
-    map(
-        np.dtype,
-        "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 bfloat16 float16 float32 float64 complex64".split(),
-    )
-)
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_FLOATS = ["bfloat16", "float16", "float32", "float64", "complex64"]
+_DTYPES = frozenset(map(np.dtype, ["bool", *_INTEGERS, *_FLOATS]))
 
 
 def save(path: str | os.PathLike[str], params: Tree, aux: Tree) -> None:

@@ -76,7 +76,7 @@ class CoordCheck:
             panel.set_xticks([], minor=True)
         panels[0].set_ylabel("mean absolute output")
         if len(self.sizes) <= 16:
-            figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right", fontsize=7)
+            figure.legend(handles=panels[0].lines, loc="outside right center", fontsize=7)
         figure.suptitle("Flat" if self.flat else "Not flat (dashed)")
         return figure
 

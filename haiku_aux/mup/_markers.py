@@ -1,4 +1,4 @@
-"""Scales the activations whose size no parameter's shape shows: queries, and a tied readout's input."""
+"""Scales what no parameter's shape shows: attention's queries, and a tied readout's input."""
 
 import contextlib
 from collections.abc import Iterator

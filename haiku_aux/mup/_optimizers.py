@@ -4,14 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import optax
+from optax import GradientTransformationExtraArgs as Transformation
 
 from haiku_aux._core.errors import listing
 from haiku_aux._core.tree import Tree
 from haiku_aux._info.record import infos
 from haiku_aux.mup._growth import Growth
 from haiku_aux.optim import scale_by
-
-Transformation = optax.GradientTransformationExtraArgs
 
 
 def _by_growth(aux: Tree, factor: Callable[[Growth], float]) -> Transformation:

@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from optax import GradientTransformationExtraArgs as Transformation
 
 from haiku_aux._core.errors import blame
 from haiku_aux._core.tree import Tree, items, map_paths
 from haiku_aux._info.record import Info
 from haiku_aux._info.select import Predicate, select
 from haiku_aux.optim._guard import as_transformation, guarded, map_present
-
-Transformation = optax.GradientTransformationExtraArgs
 
 
 def _stack_shape(value: Any) -> tuple[int, ...]:
