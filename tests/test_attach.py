@@ -305,6 +305,11 @@ def test_a_creator_may_store_a_tree():
     assert aux["linear"]["w"].role == "unknown"
 
 
+def test_state_is_never_boxed():
+    plain = hk.transform_with_state(lambda x: (layer(x), hk.set_state("copy", hk.get_params())))
+    assert_identical(hka.wrap(plain).init(KEY, X)[1], plain.init(KEY, X)[1])
+
+
 def test_misuse_says_what_to_do():
     with pytest.raises(ValueError, match=r"hk\.transform"), hka.attach(lambda ctx: 1):
         pass

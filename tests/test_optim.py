@@ -213,6 +213,15 @@ def test_freeze_equals_training_the_rest_alone():
         optim.freeze(inner, SMALL, where(path="haed/*"))
 
 
+def test_tree_map_params():
+    tx, params = ours(SMALL)["freeze"], like(SMALL)
+    state = optax.tree_map_params(tx, lambda _: "moment", tx.init(params))
+    assert jax.tree.leaves(state).count("moment") == 4
+    tx = ours(SMALL)["per_parameter"]
+    with pytest.raises(TypeError, match="optimizer_shardings"):
+        optax.tree_map_params(tx, lambda _: "moment", tx.init(params))
+
+
 def test_freeze_around_a_decay_mask():
     inner = optax.adamw(0.5, weight_decay=0.5, mask=hka.mask(SMALL, where(role="weight")))
     params = like(SMALL)

@@ -9,7 +9,7 @@ import jax
 
 from haiku_aux._core import hooks, internals
 from haiku_aux._core.attach import Annotator, annotating, entered
-from haiku_aux._core.box import ParamAndAux
+from haiku_aux._core.box import ParamAndAux, unbox
 from haiku_aux._core.ledger import Entry, Key, Ledger
 from haiku_aux._core.site import at, current, thread
 from haiku_aux._core.tree import NewTree
@@ -74,12 +74,19 @@ def wrap(model: Model, annotator: Annotator, finish: Finish) -> Model:
                 params = finish(_box_the_rest(params, entries), entries)
             if outer:
                 outer.ledger.entries.update(entries)
-            return (params, result[1]) if has_state(model) else params
+            if not has_state(model):
+                return params
+            return params, {m: {n: _bare(v) for n, v in b.items()} for m, b in result[1].items()}
 
         return in_shell(body)
 
     init._haiku_aux_wrapped = True  # type: ignore[attr-defined]
     return type(model)(init, jax.tree.map(_liftable, model.apply))
+
+
+def _bare(state: Any) -> Any:
+    """A model may have stored the result of `hk.get_params()` as state."""
+    return jax.tree.map(unbox, state, is_leaf=lambda x: isinstance(x, ParamAndAux))
 
 
 def _box_the_rest(params: NewTree, entries: dict[Key, Entry]) -> NewTree:

@@ -1,7 +1,7 @@
 """`per_parameter`, `scale_by` and `freeze`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -44,6 +44,11 @@ def per_parameter(aux: Tree, rule: Callable[[Any], optax.GradientTransformation]
     txs = map_paths(choose, aux)
 
     def init(params: Any) -> Any:
+        if not isinstance(params, Mapping):
+            raise TypeError(
+                "`optax.tree_map_params` cannot see into `per_parameter`, whose state is "
+                "{module: {name: state}}. To shard it, use `hka.distributed.optimizer_shardings`."
+            )
         return map_present(lambda param, tx: tx.init(param), params, txs)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
