@@ -1,13 +1,13 @@
 """Calls a transformed model of any kind, with some of its arguments abstract."""
 
 import contextlib
-import gc
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
+from haiku_aux._core import collector
 from haiku_aux._core.wrap import has_state
 
 _UNTRACEABLE = (
@@ -21,20 +21,14 @@ _UNTRACEABLE = (
 @contextlib.contextmanager
 def tracing(instead: str) -> Iterator[None]:
     """Surrounds the tracing of a whole model, and explains the errors of one that cannot be."""
-    # Tracing makes many small objects that stay alive, and no large ones. Python would spend a
-    # third of the time looking through them for garbage.
-    collecting = gc.isenabled()
-    gc.disable()
     try:
-        yield
+        with collector.paused():
+            yield
     except _UNTRACEABLE as error:
         raise ValueError(
             "This model reads the values of arrays in Python (see the error above), so it cannot "
             f"be traced. Keep sizes and flags as Python or NumPy values, or use {instead}."
         ) from error
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def is_abstract(leaf: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from haiku_aux._core import collector
 from haiku_aux._core.box import ParamAndAux, box
 from haiku_aux._core.errors import listing
 
@@ -88,6 +89,7 @@ def check_unboxed(params: Tree) -> None:
         )
 
 
+@collector.paused()
 def split(tree: Tree, default: Any = _Default.NONE_GIVEN) -> tuple[NewTree, NewTree]:
     """Parts the result of an annotated `init` into `(params, aux)`.
 
@@ -120,6 +122,7 @@ def split(tree: Tree, default: Any = _Default.NONE_GIVEN) -> tuple[NewTree, NewT
     return regrow(iter(params)), regrow(iter(aux))
 
 
+@collector.paused()
 def merge(params: Tree, aux: Tree) -> NewTree:
     """The inverse of `split`: a tree of `ParamAndAux`.
 

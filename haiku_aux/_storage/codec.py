@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from haiku_aux._core import collector
 from haiku_aux._core.tree import NewTree, Tree, check_tree
 from haiku_aux._info.record import NO_TAGS, Info, Mark, ModuleInfo, Tags
 
@@ -240,6 +241,7 @@ def _dtype(name: str) -> np.dtype:
     return dtype
 
 
+@collector.paused()
 def to_json(aux: Tree) -> str:
     """An aux tree as versioned JSON, from which `from_json` returns equal values of equal types.
 
@@ -252,6 +254,7 @@ def to_json(aux: Tree) -> str:
     return Writer().document(aux)
 
 
+@collector.paused()
 def from_json(text: str | bytes) -> NewTree:
     """The aux tree that `to_json` wrote. Nothing is unpickled or imported."""
     with reading("this aux"):

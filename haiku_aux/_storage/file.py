@@ -10,6 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from haiku_aux._core import collector
 from haiku_aux._core.tree import NewTree, Tree
 from haiku_aux._info.compatible import assert_compatible
 from haiku_aux._storage import codec
@@ -19,6 +20,7 @@ _FLOATS = ["bfloat16", "float16", "float32", "float64", "complex64"]
 _DTYPES = frozenset(map(np.dtype, ["bool", *_INTEGERS, *_FLOATS]))
 
 
+@collector.paused()
 def save(path: str | os.PathLike[str], params: Tree, aux: Tree) -> None:
     """Writes one safetensors file, with the aux as JSON in its metadata.
 
@@ -66,6 +68,7 @@ def _tensor(path: str, param: Any) -> np.ndarray:
     return array
 
 
+@collector.paused()
 def load(path: str | os.PathLike[str]) -> tuple[NewTree, NewTree]:
     """The `(params, aux)` that `save` wrote. Nothing is unpickled or imported.
 
