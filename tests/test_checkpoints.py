@@ -116,6 +116,8 @@ def test_other_refusals(path):
         jax.jit(lambda x: hka.save(path, one(x), one(0)))(1.0)
     with pytest.raises(OSError, match="folder that exists"):
         hka.save(path / "file", one(np.ones(2)), one(0))
+    with pytest.raises(ValueError, match="100 MB"):
+        hka.save(path, one(np.ones(2)), one("x" * 10**8))
     with jax.enable_x64():
         hka.save(path, one(jnp.ones(2, jnp.float64)), one(0))
     with pytest.raises(ValueError, match="jax_enable_x64"):

@@ -332,6 +332,15 @@ def test_describe_passes_other_arguments_through_and_keeps_dtypes():
         describe(lambda x: hk.Linear(int(x.sum()))(x), X)
 
 
+def test_describe_keeps_values_computed_at_trace_time():
+    def forward(x):
+        with jax.ensure_compile_time_eval():
+            sizes = [int(jnp.sum(np.full(2, n))) for n in (1, 2)]
+        return hk.nets.MLP(sizes)(x)
+
+    assert [info.shape[-1] for info in ordered(describe(forward, X))] == [2, 2, 4, 4]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_describing_seventy_billion_parameters_takes_under_a_gigabyte():
     script = """

@@ -73,7 +73,9 @@ def shapes_only() -> Iterator[Callable[[Any, Any], jax.Array]]:
     results: dict[Any, Any] = {}
 
     def handle(process: Any, primitive: Any, args: Any, params: Any) -> Any:
-        if primitive is not core.primitives.jit_p:
+        # With no tracer in, `jax.ensure_compile_time_eval` may want real values out.
+        traced = any(isinstance(arg, jax.core.Tracer) for arg in args)
+        if primitive is not core.primitives.jit_p or not traced:
             return process(primitive, args, params)
         if (jaxpr := params["jaxpr"]) not in results:
             results[jaxpr] = process(primitive, args, params)

@@ -15,6 +15,7 @@ from haiku_aux._core.tree import NewTree, Tree
 from haiku_aux._info.compatible import assert_compatible
 from haiku_aux._storage import codec
 
+_HEADER_LIMIT = 10**8
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _FLOATS = ["bfloat16", "float16", "float32", "float64", "complex64"]
 _DTYPES = frozenset(map(np.dtype, ["bool", *_INTEGERS, *_FLOATS]))
@@ -42,6 +43,12 @@ def save(path: str | os.PathLike[str], params: Tree, aux: Tree) -> None:
             tensors[key] = _tensor(key, param)
             index[module][name] = key, codec.kind_of(param)
     metadata = {codec.FORMAT: codec.Writer(tensors).document(aux, params=index)}
+
+    if len(metadata[codec.FORMAT]) > _HEADER_LIMIT:
+        raise ValueError(
+            "This aux is over the 100 MB that safetensors allows in a header. Keep long lists and "
+            "texts as NumPy arrays, which are stored outside it."
+        )
 
     target = pathlib.Path(path).resolve()
     if target.is_dir() or not target.parent.is_dir():
