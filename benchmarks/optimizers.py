@@ -1,5 +1,7 @@
 """Our optimizers beside the best that one can write with Optax alone."""
 
+import functools
+
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -47,32 +49,38 @@ def pairs(aux):
 def compare(aux):
     grads = jax.tree.map(lambda info: jnp.ones(info.shape), aux)
 
-    def stepper(tx):
+    compiled = {}
+
+    def compile_time(tx):
         @jax.jit(donate_argnums=0)
         def step(state, grads):
             updates, moments = tx.update(grads, state[1], state[0])
             return optax.apply_updates(state[0], updates), moments
 
+        jax.clear_caches()
+        state = grads, jax.eval_shape(tx.init, grads)
+        return timing.seconds(lambda: compiled.update({tx: step.lower(state, grads).compile()}))
+
+    def step_time(tx):
+        # Each round gets new buffers, so that no rival keeps a lucky place in memory.
         box = [jax.tree.map(jnp.copy, (grads, tx.init(grads)))]
 
         def run():
-            box[0] = step(box[0], grads)
+            box[0] = compiled[tx](box[0], grads)
             return box[0]
 
-        return run
-
-    def first_call(tx):
-        jax.clear_caches()
-        return timing.seconds(stepper(tx))
+        return timing.warm({"step": run}, rounds=3, calls=3)["step"]
 
     for job, txs in pairs(aux).items():
         named = dict(zip(("ours", "rival"), txs))
-        first = timing.medians({n: lambda tx=tx: first_call(tx) for n, tx in named.items()}, 3)
-        times = timing.warm({n: stepper(tx) for n, tx in named.items()}, rounds=21, calls=5)
+        first = timing.medians({n: functools.partial(compile_time, t) for n, t in named.items()}, 3)
+        times = timing.medians({n: functools.partial(step_time, t) for n, t in named.items()}, 21)
+        ours, rival = (compiled[tx].cost_analysis()["bytes accessed"] for tx in txs)
         yield {
             "job": job,
             **timing.shown(times),
             "step speed-up": timing.speedup(times, "ours"),
+            "bytes moved": f"{ours / rival:.3f}x",
             **{f"compile, {name}": value for name, value in timing.shown(first).items()},
             "compile speed-up": timing.speedup(first, "ours"),
         }
