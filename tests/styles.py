@@ -352,6 +352,21 @@ def gates(x, ids):
 
 
 @style
+def gate_for_each_position(x, ids):
+    return rms(x) * p("other", T, D)
+
+
+@style
+def norm_over_two_axes(x, ids):
+    return jax.nn.standardize(x, (1, 2)) * p("norm.g", T, D) + p("norm.b", T, D)
+
+
+@style
+def norm_for_each_head(x, ids):
+    return rms(x.reshape(B, T, H, K)) * p("maybe_norm", H, K)
+
+
+@style
 def cosine_temperature(x, ids):
     q = x.reshape(B, T, H, K)
     return q / jnp.linalg.norm(q, axis=-1, keepdims=True) * p("other", H, 1)

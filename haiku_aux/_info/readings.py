@@ -242,7 +242,15 @@ def _scale_of(product: Value, views: Views) -> Value | None:
     """The parameter, if this is exactly parameter times activation over deviation."""
     factors = sorted(_factors(product, views), key=lambda factor: factor[0])
     kinds = [kind for kind, _ in factors]
-    return factors[2][1] if kinds == ["activation", "normalizer", "parameter"] else None
+    if kinds != ["activation", "normalizer", "parameter"]:
+        return None
+    deviation, scale = factors[1][1], factors[2][1]
+    # Along some normalized axes and some others, it may as well be a gate for each position.
+    if len(along := _long(scale, views[scale].varying)) > 1:
+        same_rank = len(deviation.shape) == len(scale.shape)
+        if not same_rank or len({deviation.shape[axis] == 1 for axis in along}) > 1:
+            return None
+    return scale
 
 
 def _is_scale(product: Value, value: Value, views: Views, reach: int = 4) -> bool:
