@@ -1,6 +1,7 @@
 """Roles, axes, order and ancestry of unedited modules."""
 
 import dataclasses
+import functools
 import gc
 import inspect
 import math
@@ -352,3 +353,12 @@ print(sum(info.size for info in ordered(aux)), peak)
 """
     size, kilobytes = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
     assert size > 70e9 and kilobytes < 1e6
+
+
+def test_a_stack_that_is_called_again_keeps_its_place():
+    def forward(x):
+        tower = functools.partial(Calls(), hk.layer_stack(2, name="s")(layer))
+        return hk.Linear(3, name="head")(tower(x)) + tower(-x)
+
+    paths = [info.path for info in ordered(describe(forward, X))]
+    assert paths == ["calls/s/linear/w", "calls/s/linear/b", "head/w", "head/b"]

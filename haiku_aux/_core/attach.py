@@ -92,9 +92,6 @@ def attach(annotator: Annotator) -> Iterator[None]:
 @contextlib.contextmanager
 def note(value: Any) -> Iterator[None]:
     """Shows `value` to the annotators of this block's parameters. Alone, it does nothing."""
-    with (
-        entered(Layer(None, value, fingerprint(value, {})))
-        if current()
-        else contextlib.nullcontext()
-    ):
+    layer = Layer(None, value, fingerprint(value, {})) if current() else None
+    with entered(layer) if layer else contextlib.nullcontext():
         yield

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,7 +24,7 @@ _NOTHING = contextlib.nullcontext()
 def uncached(init: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
     """Makes a jitted `init` run our hooks, and keeps its boxes from its other callers."""
     home = getattr(init, "__globals__", {}).get("__name__", "")
-    plain = type(init) is type(uncached) and home.startswith(("haiku.", "haiku_aux."))
+    plain = inspect.isfunction(init) and home.startswith(("haiku.", "haiku_aux."))
     return _NOTHING if plain else _cache_key(object())
 
 
@@ -148,5 +149,5 @@ def _lift(site: Site, lifter: hk.Module, call: Callable[[], Any]) -> Any:
         params, state = call()
     ledger.unstack(lifter, params, len(site.callers))
     for (bundle, name), entry in ledger.settle(params, site).items():
-        site.ledger.add((prefix + bundle, name), entry)
+        site.ledger.entries[prefix + bundle, name] = entry  # A second call keeps its place.
     return params, state

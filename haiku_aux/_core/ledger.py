@@ -38,10 +38,6 @@ class Ledger:
         self._stack = object()
         self._reads: dict[str, int] = {}
 
-    def add(self, key: Key, entry: Entry) -> None:
-        self.entries.pop(key, None)  # `hk.eval_shape` may have made and dropped it before.
-        self.entries[key] = entry
-
     def created(self, key: Key, entry: Entry, param: Any) -> None:
         """Adds a parameter that came through the creators, which may have made it a stack."""
         if (extra := len(shape_of(param)) - len(entry.shape)) > 0:
@@ -51,7 +47,8 @@ class Ledger:
                 self._stack = object()
             self._reads["/".join(key)] = 0
             entry = entry._replace(stacks=(self._stack,) * extra)
-        self.add(key, entry)
+        self.entries.pop(key, None)  # `hk.eval_shape` may have made and dropped it before.
+        self.entries[key] = entry
 
     def read(self, full_name: str) -> None:
         if full_name in self._reads:

@@ -54,7 +54,7 @@ def is_wrapped(model: Any) -> bool:
 def wrap(model: Model, annotator: Annotator, finish: Finish) -> Model:
     """A model whose `init` boxes every parameter, and then passes them all through `finish`."""
     check_model(model)
-    annotating(annotator)
+    annotating(annotator)  # Refuses a bad one now, not at the first `init`.
 
     @functools.wraps(model.init)
     def init(*args: Any, **kwargs: Any) -> Any:
