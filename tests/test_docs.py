@@ -13,6 +13,7 @@ import haiku_aux as hka
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ORBAX_WARNING = "ignore:jax.sharding.SingleDeviceSharding is deprecated"
 EACH_PAGE = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -87,7 +88,7 @@ def test_finetune():
 
 
 def test_parallel():
-    output = python("examples/parallel.py")
+    output = python("-W", ORBAX_WARNING, "examples/parallel.py")
     losses = numbers(r"loss ([\d.]+)", output)
     assert losses == pytest.approx([losses[0]] * 4, abs=1e-3) and output.endswith("True\n")
 

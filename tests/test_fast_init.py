@@ -102,6 +102,14 @@ def test_the_forward_pass_does_not_run_and_other_arguments_pass_through():
         hka.fast_init(hk.transform(data_dependent), KEY, abstract)
 
 
+def test_a_stack_loses_its_forward_pass():
+    def body(x):
+        return layer(x) + jax.pure_callback(lambda x: 1 / 0, x, x)
+
+    stack = lambda f: hk.transform(lambda x: hk.layer_stack(2)(f)(x))
+    assert_identical(hka.fast_init(stack(body), KEY, X), stack(layer).init(KEY, X))
+
+
 def test_inside_jit_and_with_mup():
     make = lambda width: hk.transform(transformer(width, depth=1))
     model = hka.mup.wrap(make(16), hka.describe(make(8), TOKENS), hka.where(path="head/*"))

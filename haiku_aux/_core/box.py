@@ -68,11 +68,9 @@ def refuse(self: ParamAndAux, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 _BINARY = ["add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow"]
-_OTHER = ["array", "getitem", "neg", "pos", "abs", "float", "lt", "le", "gt", "ge"]
+_OTHER = ["array", "jax_array", "getitem", "neg", "pos", "abs", "float", "lt", "le", "gt", "ge"]
 for _operator in [*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHER]:
     setattr(ParamAndAux, f"__{_operator}__", refuse)
-# JAX looks for this on whatever it is given in place of an array.
-ParamAndAux.__jax_array__ = property(refuse)  # type: ignore[attr-defined]
 
 
 def assemble(skeleton: Skeleton, children: Iterable[Any]) -> ParamAndAux:

@@ -47,10 +47,10 @@ def installed() -> Iterator[None]:
     try:
         with hk.custom_creator(_create), hk.custom_getter(_get), hk.intercept_methods(_intercept):
             yield
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         # JAX's primitives reject a box without touching it, so it had no chance to speak.
-        if repr(ParamAndAux) in str(error) and (cause := error.__cause__ or error.__context__):
-            for frame, _ in traceback.walk_tb(cause.__traceback__):
+        if "__jax_array__" in str(error):
+            for frame, _ in traceback.walk_tb((error.__cause__ or error).__traceback__):
                 for value in frame.f_locals.values():
                     if isinstance(value, ParamAndAux):
                         refuse(value)

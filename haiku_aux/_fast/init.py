@@ -72,15 +72,17 @@ def _live(jaxpr: Any) -> tuple[list[Any], set[Var]]:
     """The equations that the outputs need, and the variables that those read."""
     eqns, needed = [], {var for var in jaxpr.outvars if isinstance(var, Var)}
     for eqn in reversed(jaxpr.eqns):
-        used = [var in needed for var in eqn.outvars]
-        if not (any(used) or eqn.effects):
+        used = [var for var in eqn.outvars if var in needed]
+        if not (used or eqn.effects):
             continue
+        kept = [eqn]
         # A loop loses its dead parts. A jitted call stays whole, to compile just as it would have.
-        if eqn.primitive.name != "jit" and eqn.primitive in partial_eval.dce_rules:
-            _, eqn = partial_eval.dce_rules[eqn.primitive](used, eqn)
-        if eqn is not None:
-            eqns.append(eqn)
-            needed.update(var for var in eqn.invars if isinstance(var, Var))
+        if eqn.primitive.name != "jit" and len(used) < len(eqn.outvars):
+            inputs = list({var: None for var in eqn.invars if isinstance(var, Var)})
+            alone = jaxpr.replace(constvars=[], invars=inputs, outvars=used, eqns=kept)
+            kept = partial_eval.dce_jaxpr(alone, [True] * len(used))[0].eqns
+        eqns.extend(kept)
+        needed.update(var for each in kept for var in each.invars if isinstance(var, Var))
     return eqns[::-1], needed
 
 
