@@ -1,8 +1,8 @@
 """Hand-written layers whose roles and axes are known by construction.
 
 Each parameter's name states the truth: `weight_01_2` has fan-in axes (0, 1) and fan-out axis 2 of
-one layer. `other` must stay unknown. A `maybe_` role cannot be told from its use, so unknown is
-fine too. Anything after a dot only keeps names apart.
+one layer. `other` must stay unknown, but be known to be no weight. A `maybe_` role cannot be told
+from its use, so unknown is fine too. Anything after a dot only keeps names apart.
 """
 
 import haiku as hk
@@ -85,7 +85,7 @@ def heads_first(x, ids):
 @style
 def flattened_kernel(x, ids):
     y = x.reshape(-1, D) @ p("weight_0_12", D, H, K).reshape(D, -1)
-    return y.reshape(B, T, H, K) + p("bias", H, K)
+    return y.reshape(-1, T, H, K) + p("bias", H, K)
 
 
 @style
@@ -127,7 +127,7 @@ def masked(x, ids):
 
 @style
 def routed_experts(x, ids):
-    y = jnp.einsum("etd,edf->etf", x, p("weight_1_2", B, D, F))
+    y = jnp.einsum("etd,edf->etf", jnp.stack([x[0], x[-1]]), p("weight_1_2", B, D, F))
     return y + p("bias", B, 1, F)
 
 
@@ -223,7 +223,7 @@ def norm_by_standardize(x, ids):
 
 @style
 def group_norm(x, ids):
-    y = jax.nn.standardize(x.reshape(B, T, H, K), (1, 3)).reshape(x.shape)
+    y = jax.nn.standardize(x.reshape(-1, T, H, K), (1, 3)).reshape(x.shape)
     return y * p("norm.g", D) + p("norm.b", D)
 
 
@@ -243,7 +243,7 @@ def norm_then_gate(x, ids):
 def recurrent(x, ids):
     w, u, b = p("weight_0_1.w", D, F), p("weight_0_1.u", F, F), p("bias", F)
     step = lambda h, x: (jnp.tanh(x @ w + h @ u + b), None)
-    return lax.scan(step, jnp.zeros((B, F)), x.swapaxes(0, 1))[0]
+    return lax.scan(step, jnp.zeros((len(x), F)), x.swapaxes(0, 1))[0]
 
 
 @style
@@ -311,23 +311,23 @@ def stacked_by_the_module(x, ids):
 
 @style
 def vision_stem(x, ids):
-    x = x @ p("weight_0_1", D, D) + p("other.positions", 1, T, D)
-    return jnp.concatenate([jnp.tile(p("other.class", 1, 1, D), (B, 1, 1)), x], 1)
+    x = x @ p("weight_0_1", D, D) + p("embedding_1_2", 1, T, D)
+    return jnp.concatenate([jnp.tile(p("other.class", 1, 1, D), (len(x), 1, 1)), x], 1)
 
 
 @style
 def positions_after_everything(x, ids):
-    x = rms(dense(x) + p("other.a", T, D)) * p("norm", D) + p("other.b", T, D)
-    return x + p("other.c", 2 * T, D)[:T]
+    x = rms(dense(x) + p("embedding_0_1.a", T, D)) * p("norm", D) + p("embedding_0_1.b", T, D)
+    return x + p("embedding_0_1.c", 2 * T, D)[:T]
 
 
 @style
 def positions_one_step_at_a_time(x, ids):
-    w, at = p("weight_0_1", D, D), lax.dynamic_slice_in_dim(p("other.at", T, D), ids[0, 0], 1)
+    w, at = p("weight_0_1", D, D), lax.dynamic_slice_in_dim(p("embedding_0_1.at", T, D), ids[0, 0], 1)
     scanned = lax.scan(
         lambda c, xp: (c, xp[0] @ w + xp[1]), 0, (x.swapaxes(0, 1), p("other", T, D))
     )
-    return scanned[1], x[:, :1] @ w + at, x[:, :1] @ w + p("other.first", T, D)[:1]
+    return scanned[1], x[:, :1] @ w + at, x[:, :1] @ w + p("embedding_0_1.first", T, D)[:1]
 
 
 @style
@@ -337,7 +337,7 @@ def type_embeddings(x, ids):
 
 @style
 def layer_scale(x, ids):
-    return x + p("other.a", D) * dense(x) + p("other.b", D) * (rms(x) * p("norm", D))
+    return x + p("other.a", D) * dense(x) + p("other.b", D) * (rms(x) * p("maybe_norm", D))
 
 
 @style
@@ -363,12 +363,12 @@ def norm_over_two_axes(x, ids):
 
 @style
 def norm_for_each_head(x, ids):
-    return rms(x.reshape(B, T, H, K)) * p("maybe_norm", H, K)
+    return rms(x.reshape(-1, T, H, K)) * p("maybe_norm", H, K)
 
 
 @style
 def cosine_temperature(x, ids):
-    q = x.reshape(B, T, H, K)
+    q = x.reshape(-1, T, H, K)
     return q / jnp.linalg.norm(q, axis=-1, keepdims=True) * p("other", H, 1)
 
 
@@ -379,18 +379,18 @@ def attention_bias(x, ids):
 
 @style
 def learned_queries(x, ids):
-    weights = jax.nn.softmax(jnp.einsum("qd,btd->bqt", p("other", 3, D), x) / np.sqrt(D))
+    weights = jax.nn.softmax(jnp.einsum("qd,btd->bqt", p("maybe_other", 3, D), x) / np.sqrt(D))
     return weights @ x
 
 
 @style
 def resized_positions(x, ids):
-    return x + jax.image.resize(p("other", 3, D), (T, D), "linear")
+    return x + jax.image.resize(p("maybe_embedding_0_1", 3, D), (T, D), "linear")
 
 
 @style
 def mixture_of_layers(x, ids):
-    return jnp.einsum("l,lbtd->btd", p("other", 2), jnp.stack([x, x * x]))
+    return jnp.einsum("l,lbtd->btd", jax.nn.softmax(p("other", 2)), jnp.stack([x, x * x]))
 
 
 @style
@@ -400,22 +400,269 @@ def linear_on_one_hot(x, ids):
 
 @style
 def tied_autoencoder(x, ids):
-    w = p("other", D, F)
+    w = p("maybe_other", D, F)
     return jax.nn.relu(x @ w) @ w.T
 
 
 @style
 def weight_norm(x, ids):
-    v = p("maybe_weight_0_1", D, F)
+    v = p("weight_0_1", D, F)
     return x @ (p("other", F) * v * lax.rsqrt(jnp.mean(v * v, 0))) + p("bias", F)
 
 
 @style
 def experts_looked_up(x, ids):
-    return jnp.einsum("btd,btdf->btf", x, p("maybe_weight_1_2", V, D, F)[ids])
+    return jnp.einsum("btd,btdf->btf", x, p("weight_1_2", V, D, F)[ids])
 
 
 @style
 def unused(x, ids):
-    p("other", D, D)
+    p("maybe_other", D, D)
     return x
+
+
+@style
+def bilinear(x, ids):
+    return jnp.einsum("bti,btj,ijk->btk", x, jnp.tile(x, 2), p("weight_01_2", D, 2 * D, K))
+
+
+@style
+def low_rank_in_one_einsum(x, ids):
+    return jnp.einsum("bti,ir,ro->bto", x, p("weight_0_1.a", D, K), p("weight_0_1.b", K, F))
+
+
+@style
+def gain_in_one_einsum(x, ids):
+    y = jnp.einsum("bti,i,io->bto", x, p("other.in", D), p("weight_0_1.a", D, D))
+    return jnp.einsum("bti,io,o->bto", y, p("weight_0_1.b", D, F), p("other.out", F))
+
+
+@style
+def a_layer_for_each_task(x, ids):
+    task = ids[:, 0]
+    y = jnp.einsum("bi,bio->bo", x[:, 0], p("weight_1_2", V, D, F)[task])
+    return y + p("bias", V, F)[task]
+
+
+@style
+def a_layer_for_each_task_under_vmap(x, ids):
+    w, b = p("weight_1_2", V, D, F), p("bias", V, F)
+    return jax.vmap(lambda x, task: x @ w[task] + b[task])(x, ids[:, 0])
+
+
+@style
+def a_bias_for_each_task(x, ids):
+    return x[:, 0] @ p("weight_0_1", D, F) + p("maybe_bias", V, F)[ids[:, 0]]
+
+
+@style
+def a_norm_for_each_class(x, ids):
+    return rms(x) * p("maybe_norm", V, D)[ids]
+
+
+@style
+def gain_before_a_norms_scale(x, ids):
+    return p("other", D) * rms(x) * p("maybe_norm", D)
+
+
+@style
+def scalar_gate_after_a_norm(x, ids):
+    return p("other") * (rms(x) * p("norm", D))
+
+
+def expert_hidden(x):
+    return jax.nn.gelu(
+        jnp.einsum("btd,edf->btef", x, p("weight_1_2.up", K, D, F)) + p("bias.up", K, F)
+    )
+
+
+def router(x):
+    return jax.nn.softmax(dense(x, K, "router"))
+
+
+@style
+def dense_experts(x, ids):
+    y = jnp.einsum("btef,efd->bted", expert_hidden(x), p("weight_1_2.down", K, F, D))
+    return jnp.einsum("bte,bted->btd", router(x), y + p("bias.down", K, D))
+
+
+@style
+def dense_experts_mixed_in_their_last_layer(x, ids):
+    h = expert_hidden(x) * router(x)[..., None]
+    return jnp.einsum("btef,efd->btd", h, p("weight_1_2.down", K, F, D))
+
+
+@style
+def dense_experts_in_one_einsum(x, ids):
+    down = p("weight_1_2.down", K, F, D)
+    return jnp.einsum("bte,btef,efd->btd", router(x), expert_hidden(x), down)
+
+
+@style
+def experts_of_one_layer(x, ids):
+    return (expert_hidden(x) * router(x)[..., None]).sum(2)
+
+
+@style
+def multi_query_attention_with_norms_and_rotation(x, ids):
+    q = rms(jnp.einsum("btd,dhk->bthk", x, p("weight_0_12", D, H, K))) * p("norm", K)
+    q *= jnp.cos(ids[..., None, None] * np.arange(K))
+    weights = jax.nn.softmax(jnp.einsum("bthk,bsk->bhts", q, x @ p("weight_0_1.k", D, K)))
+    y = jnp.einsum("bhts,bsk->bthk", weights, x @ p("weight_0_1.v", D, K))
+    return jnp.einsum("bthk,hkd->btd", y * router(x)[..., :H, None], p("weight_01_2", H, K, D))
+
+
+def standardized(w, gain):
+    axes = tuple(range(w.ndim - 1))
+    scale = lax.rsqrt(jnp.maximum(w.var(axes, keepdims=True) * w[..., 0].size, 1e-4)) * gain
+    return w * scale - w.mean(axes, keepdims=True) * scale
+
+
+@style
+def standardized_square_kernel(x, ids):
+    return x @ standardized(p("weight_0_1", D, D), p("other", D)) + p("bias", D)
+
+
+@style
+def standardized_pointwise_convolution(x, ids):
+    w = standardized(p("weight_01_2", 1, D, D), p("other.gain", 1, 1, D))
+    y = lax.conv_general_dilated(x, w, (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
+    return x + p("other.skip") * (y + p("bias", D)) + p("other.shift")
+
+
+@style
+def spectral_norm(x, ids):
+    return x @ hk.SpectralNorm()(p("weight_0_1", D, F))
+
+
+@style
+def fake_quantization(x, ids):
+    w = p("weight_0_1", D, F)
+    return x @ (w + lax.stop_gradient(jnp.round(w) - w))
+
+
+@style
+def modulated_kernel(x, ids):
+    w = p("maybe_weight_0_1", D, F) * x[:, 0, :, None]
+    return jnp.einsum("btd,bdf->btf", x, w)
+
+
+@style
+def matrix_product_by_broadcasting(x, ids):
+    return (x[..., None] * p("maybe_weight_0_1", D, F)).sum(-2)
+
+
+@style
+def convolution_by_shifts(x, ids):
+    w = p("maybe_weight_0_1", 3, D)
+    return sum(jnp.roll(x, shift, 1) * w[shift] for shift in range(3))
+
+
+@style
+def fused_glu_kernel(x, ids):
+    @jax.custom_batching.sequential_vmap
+    def glu(x, w):
+        gate, value = jnp.moveaxis(jnp.einsum("btd,dcf->btcf", x, w), 2, 0)
+        return jax.nn.silu(gate) * value
+
+    return glu(x, p("weight_0_12", D, 2, F))
+
+
+@style
+def in_shard_map(x, ids):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "model")
+    columns = jax.P(None, "model")
+    layer = jax.shard_map(
+        lambda x, w, b: x @ w + b,
+        mesh=mesh,
+        in_specs=(jax.P(), columns, jax.P("model")),
+        out_specs=jax.P(None, None, "model"),
+    )
+    return layer(x, p("weight_0_1", D, F), p("bias", F))
+
+
+@style
+def in_custom_vjp(x, ids):
+    product = jax.custom_vjp(lambda x, w: x @ w)
+    product.defvjp(lambda x, w: jax.vjp(jnp.matmul, x, w), lambda back, g: back(g))
+    return product(x, p("weight_0_1", D, F))
+
+
+@style
+def linear_with_bias_on_one_hot(x, ids):
+    return dense(jax.nn.one_hot(ids, V))
+
+
+@style
+def linear_on_comparisons(x, ids):
+    same = (ids[:, :, None] == ids[:, None, :])[..., None].astype(x.dtype)
+    bins = (x[..., :1] > np.arange(F)).astype(x.dtype)
+    return same @ p("weight_0_1.same", 1, D), bins @ p("weight_0_1.bins", F, D)
+
+
+@style
+def network_on_an_input_made_in_the_model(x, ids):
+    waves = jnp.sin(jnp.arange(T)[:, None] * jnp.arange(F))
+    hidden = jax.nn.relu(waves @ p("weight_0_1.first", F, D))
+    return x + dense(hidden)
+
+
+class Projection(hk.Module):
+    def __call__(self, x, size, name="weight_1_0"):
+        return x @ p(name, size, x.shape[-1]).T
+
+
+@style
+def the_same_class_elsewhere(x, ids):
+    x = Projection()(x, D) + Projection()(jax.nn.one_hot(ids, V), D)
+    x += Projection()(jnp.ones((T, F)), D)
+    pooling = jax.nn.softmax(Projection()(x, H), axis=1)
+    queries = Projection()(p("other.latents", 3, F), D)
+    return jax.nn.softmax(jnp.einsum("qd,btd->bqt", queries, x)), pooling
+
+
+@style
+def latents_into_a_known_layer(x, ids):
+    queries = hk.Linear(D, name="known")(rms(p("other", 3, F)))
+    return jax.nn.softmax(jnp.einsum("qd,btd->bqt", queries, x)) @ x
+
+
+@style
+def positions_on_a_raw_input(x, ids):
+    return block(x + p("embedding_0_1", T, D))
+
+
+@style
+def positions_with_channels_first(x, ids):
+    y = lax.conv(x, p("weight_12_0", D, T, 1), (1,), "SAME")
+    return y + p("embedding_1_0", D, D)
+
+
+@style
+def positions_by_row_and_column(x, ids):
+    grid = dense(x[:, :, None] + x[:, None])
+    return grid + (p("embedding_0_2.row", T, 1, D) + p("embedding_0_1.column", T, D))
+
+
+@style
+def relative_positions(x, ids):
+    distance = np.abs(np.arange(T)[:, None] - np.arange(T))
+    return jnp.einsum("btd,tsd->bts", dense(x), p("embedding_0_1", T, D)[distance])
+
+
+@style
+def learned_initial_state(x, ids):
+    w = p("weight_0_1", D, D)
+    start = jnp.broadcast_to(p("other", D), (len(x), D))
+    return lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), start, x.swapaxes(0, 1))[0]
+
+
+@style
+def weight_with_a_penalty(x, ids):
+    w = p("weight_0_1", D, F)
+    return x @ w, (w**2).sum(), p("other.log_std", F)
+
+
+@style
+def stopped_by_an_operation(x, ids):
+    return x @ jnp.linalg.inv(p("maybe_weight_0_1", D, D)) * jnp.cumsum(p("other", D))
