@@ -12,17 +12,14 @@ from tests.models import Calls, bfloat16_compute, hand_stack, transparent_stack
 
 SITUATIONS = {}
 BARE_RAISES = {}  # What bare `attach` must name in its error.
-WRAP_RAISES = {}
 
 
-def situation(name=None, bare=None, wrapped=None):
+def situation(name=None, bare=None):
     def add(function):
         key = name or function.__name__
         SITUATIONS[key] = function
         if bare:
             BARE_RAISES[key] = bare
-        if wrapped:
-            WRAP_RAISES[key] = wrapped
         return function
 
     return add
@@ -174,13 +171,13 @@ def params_dict(on, x):
         return module(x) @ module.params_dict()["linear/w"].T
 
 
-@situation(bare="shared/w", wrapped="shared/w")
+@situation()
 def raw_get_params(on, x):
     with on():
         return named(x) @ hk.get_params()["shared"]["w"]
 
 
-@situation(bare="shared/w", wrapped="shared/w")
+@situation()
 def raw_lift_result(on, x):
     with on():
         params = hk.lift(hk.transform(named).init)(hk.next_rng_key(), x)

@@ -323,7 +323,10 @@ def positions_after_everything(x, ids):
 
 @style
 def positions_one_step_at_a_time(x, ids):
-    w, at = p("weight_0_1", D, D), lax.dynamic_slice_in_dim(p("embedding_0_1.at", T, D), ids[0, 0], 1)
+    w, at = (
+        p("weight_0_1", D, D),
+        lax.dynamic_slice_in_dim(p("embedding_0_1.at", T, D), ids[0, 0], 1),
+    )
     scanned = lax.scan(
         lambda c, xp: (c, xp[0] @ w + xp[1]), 0, (x.swapaxes(0, 1), p("other", T, D))
     )

@@ -1,5 +1,7 @@
 import concurrent.futures
+import contextlib
 import dataclasses
+import gc
 import itertools
 import threading
 
@@ -11,7 +13,7 @@ import optax
 import pytest
 
 import haiku_aux as hka
-from haiku_aux._core import hooks, internals, site
+from haiku_aux._capture import haiku_internals, hooks, state
 from tests.models import KEY, Calls, assert_identical, flat, normal
 from tests.situations import layer, lifted, standardise, under
 
@@ -58,8 +60,16 @@ def test_contexts_fold_from_outer_to_inner():
         **dict.fromkeys(["linear/w", "linear/b"], ("a", "b")),
         **dict.fromkeys(["linear_1/w", "linear_1/b"], ("a",)),
     }
-    twice = hka.wrap(hka.wrap(model, lambda ctx: (*ctx.aux, "inner")), lambda ctx: ("outer",))
-    assert aux_of(twice)["linear/w"] == ("outer", "inner", "a", "b")
+
+
+@pytest.mark.parametrize("between", [lambda model: model, hk.without_apply_rng])
+def test_wrapping_again_annotates_last(between):
+    append = lambda word: lambda ctx: (*(ctx.aux or ()), word)
+    model = hk.transform(under(lambda: hka.attach(append("attach")), layer))
+    once = between(hka.wrap(model, append("first")))
+    thrice = hka.wrap(hka.wrap(once, append("second")), append("third"))
+    assert aux_of(thrice)["linear/w"] == ("first", "attach", "second", "third")
+    assert hka.describe(once, X)["linear"]["w"] == ("first", "attach")
 
 
 def test_a_context_covers_what_was_constructed_in_it_and_nothing_else():
@@ -222,11 +232,8 @@ def test_an_annotator_that_raises_leaves_nothing_behind(wrapped):
     model = hk.transform(under(lambda: hka.attach(fail), forward))
     with pytest.raises(ZeroDivisionError, match="lifted/linear/w"):
         (hka.wrap(hk.transform(forward), fail) if wrapped else model).init(KEY, X)
-    assert (site.thread.site, internals.parameter_hooks(), hooks._cache_key.value) == (
-        None,
-        [],
-        None,
-    )
+    assert state.thread.state is None and hooks._jax_cache_key.value is None
+    assert not haiku_internals.parameter_hooks()
     assert isinstance(hk.transform(layer).init(KEY, X)["linear"]["w"], jax.Array)
 
 
@@ -250,12 +257,67 @@ def test_an_annotator_that_raises_leaves_nothing_behind(wrapped):
     ],
 )
 def test_a_box_used_as_an_array_names_itself(use):
-    model = hka.wrap(hk.transform(lambda x: (layer(x), use(hk.get_params()["linear"]["w"]))))
+    def forward(x):
+        use(hka.wrap(hk.transform(layer)).init(KEY, x)["linear"]["w"])
+
+    model = hka.wrap(hk.transform(forward))
     with pytest.raises(hka.OrderingError, match=r"(?s)linear/w.*hka\.split"):
         model.init(KEY, X)
 
 
-def test_the_way_out_that_the_error_offers_works():
+def tree_walks(tree):
+    squares = [(leaf**2).sum() for leaf in jax.tree.leaves(tree)]
+    kernels = [leaf.sum() for path, leaf in jax.tree.leaves_with_path(tree) if path[-1].key == "w"]
+    return squares, kernels
+
+
+@pytest.mark.parametrize("annotator", [hka.infer, lambda ctx: jnp.ones(ctx.shape)])
+def test_a_model_that_walks_its_params_sees_plain_arrays(annotator):
+    def forward(x):
+        lift_result = hk.lift(hk.transform(layer).init)(KEY, layer(x))
+        hk.set_state("found", tree_walks((hk.get_params(), lift_result)))
+
+    plain = hk.transform_with_state(forward)
+    assert_identical(hka.wrap(plain, annotator).init(KEY, X)[1], plain.init(KEY, X)[1])
+
+
+def test_get_params_after_a_bare_attach_has_plain_arrays():
+    def model(on):
+        def forward(x):
+            hk.layer_stack(2)(under(on, layer))(under(on, layer)(x))
+            hk.set_state("found", tree_walks(hk.get_params()))
+
+        return hk.transform_with_state(forward)
+
+    boxed, found = model(constant(jnp.ones(5))).init(KEY, X)
+    assert_identical(found, model(contextlib.nullcontext).init(KEY, X)[1])
+    assert hka.split(boxed)[1]["linear"]["w"].shape == (5,)
+
+
+@pytest.mark.parametrize("annotate", [hka.describe, lambda model, x: hka.wrap(model).init(KEY, x)])
+def test_nothing_is_left_in_the_caches_of_a_jitted_init(annotate):
+    inner = hk.transform(layer)
+    expected = jax.jit(lambda *args: inner.init(*args))(KEY, X)
+    jitted = jax.jit(inner.init)
+    annotate(hk.with_empty_state(hk.Transformed(jitted, inner.apply)), X)
+    annotate(hk.transform(lambda x: layer(jitted(KEY, x)["linear"]["w"])), X)
+    annotate(hk.transform(lambda x: hk.lift(jitted)(KEY, x)), X)
+    assert_identical(jitted(KEY, X), expected)
+
+    wrapped = jax.jit(hka.wrap(inner).init)
+    annotate(hk.transform(lambda x: layer(wrapped(KEY, x)["linear"]["w"].param)), X)
+    assert_identical(hka.split(wrapped(KEY, X))[0], expected)
+
+
+def test_the_garbage_collector_is_left_alone():
+    seen = []
+    model = hka.wrap(hk.transform(layer), lambda ctx: seen.append(gc.isenabled()))
+    hka.describe(model, X)
+    hka.fast_init(model, KEY, X)
+    assert seen == [True] * 4
+
+
+def test_splitting_get_params_with_a_default_works():
     read = lambda: hka.split(hk.get_params(), default=None)[0]["linear"]["w"]
     model = hka.wrap(hk.transform(lambda x: layer(x) @ read()))
     params, _ = hka.split(model.init(KEY, X))

@@ -160,7 +160,7 @@ def test_bad_files_name_the_cause(path):
         (pickle.dumps(one(1)), "not a safetensors file"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (safetensors.numpy.save({"w": np.ones(2)}), "no aux"),
-        (whole.replace(b'"version\\":1', b'"version\\":2'), "newer format version 2"),
+        (whole.replace(b'"version\\":1', b'"version\\":9'), "newer format version 9"),
         (whole.replace(b'"modules', b'"mudoles'), "damaged"),
     ]
     for content, cause in files:

@@ -1,5 +1,3 @@
-import gc
-
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -9,7 +7,7 @@ import pytest
 import haiku_aux as hka
 from tests.catalogue import CALLS
 from tests.models import KEY, TOKENS, assert_identical, flat, normal, transformer
-from tests.situations import SITUATIONS, WRAP_RAISES, layer
+from tests.situations import SITUATIONS, layer
 from tests.test_table import KINDS, X, model_of, oracle
 
 INIT = hk.initializers
@@ -23,7 +21,7 @@ def assert_same_result(actual, expected):
 
 @pytest.mark.parametrize(
     "situation",
-    sorted(s for s in SITUATIONS.keys() - WRAP_RAISES.keys() if not s.startswith("inside")),
+    sorted(s for s in SITUATIONS if not s.startswith("inside")),
 )
 def test_every_situation_with_its_forward_value(situation):
     expected = oracle(situation, "eager")[:2]
@@ -123,4 +121,3 @@ def test_inside_jit_and_with_mup():
 def test_an_init_that_cannot_be_traced():
     with pytest.raises(ValueError, match=r"cannot be traced.*model\.init"):
         hka.fast_init(hk.transform(lambda x: layer(x) if x.sum() > 0 else x), KEY, X)
-    assert gc.isenabled()

@@ -211,16 +211,6 @@ def test_initial_deviations(init):
     )
 
 
-@pytest.mark.parametrize(
-    "init",
-    [lambda w: normal_over(lambda shape: w**0.5), lambda w: INIT.RandomNormal(1 / jnp.sqrt(w))],
-)
-def test_an_initializer_that_hides_the_width_is_refused(init):
-    model = mup.wrap(mlp(32, init(32)), hka.describe(mlp(8, init(8)), X), HEAD)
-    with pytest.raises(ValueError, match=r"linear_0/w.*hk\.initializers"):
-        model.init(KEY, X)
-
-
 @pytest.mark.parametrize("width", [8, 64])
 def test_decay_shrinks_alike_at_every_width(width):
     params, aux = hka.split(under_mup("mlp", 8, width).init(KEY, X))

@@ -17,7 +17,6 @@ import numpy as np
 import pytest
 
 import haiku_aux as hka
-from haiku_aux._info import initializers
 from tests.catalogue import CALLS, NO_PARAMETERS
 from tests.models import (
     KEY,
@@ -309,12 +308,34 @@ def test_register_reaches_subclasses_and_falls_back_to_bases():
         hk.initializers.Orthogonal(2.0),
         hk.initializers.RandomUniform(-1, 2),
         hk.initializers.RandomNormal(0.3),
+        hk.initializers.TruncatedNormal(0.3),
+        hk.initializers.TruncatedNormal(0.3, mean=1.0, lower=-0.5, upper=1.0),
     ],
 )
-@pytest.mark.parametrize("shape", [(200, 50), (5, 20, 100)])
-def test_the_recorded_deviation_is_the_real_one(init, shape):
-    sample = hk.transform(lambda: init(shape, jnp.float32)).apply({}, KEY)
-    assert initializers.digest(init, shape) == pytest.approx(float(sample.std()), rel=0.03)
+def test_the_recorded_deviation_is_the_real_one(init):
+    shape = (5, 20, 100)
+    _, params, aux = build(lambda: hk.get_parameter("w", shape, init=init))
+    assert aux["~"]["w"].init == pytest.approx(float(params["~"]["w"].std()), rel=0.03)
+
+
+def test_the_recorded_initializer_is_the_one_that_ran():
+    def by_hand(shape, dtype):
+        return jnp.ones(shape, dtype)
+
+    def swap(next_creator, shape, dtype, init, context):
+        return next_creator(shape, dtype, hk.initializers.RandomNormal(0.02))
+
+    def forward():
+        hk.get_parameter("own", [2], init=by_hand)
+        with hk.custom_creator(swap):
+            hk.get_parameter("swapped", [2], init=by_hand)
+        with hk.custom_creator(lambda next_creator, *args: 2 * next_creator(*args[:3])):
+            hk.get_parameter("doubled", [2], init=hk.initializers.RandomNormal())
+
+    aux = build(forward)[2]
+    assert aux == describe(forward)
+    found = [info.init for info in ordered(aux)]
+    assert found == ["by_hand", 0.02, "RandomNormal, changed by a creator"]
 
 
 def test_describe_passes_other_arguments_through_and_keeps_dtypes():

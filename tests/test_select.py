@@ -52,7 +52,7 @@ def tagged(*names, **fields):
 
 
 def retagged(*names, **fields):
-    aux = hka.describe(tagged("nothing", a=1), X)
+    aux = hka.describe(hk.transform(lambda x: hk.layer_stack(2, name="s")(layer)(x)), X)
     return hka.retag(aux, where(name=names or ("w", "b")), **fields)
 
 
@@ -83,9 +83,9 @@ def test_axes_are_those_of_one_layer(apply):
         ({"fan_in_axes": (0, -2)}, "twice"),
         ({"fan_in_axes": "in"}, "whole numbers"),
         ({"role": "bias", "fan_in_axes": 0}, "no fan axes"),
-        ({"a": np.ones(2)}, "hka.attach"),
-        ({"a": [{"b": jnp.ones(2)}]}, "hka.attach"),
-        ({"a": lambda: 1}, "hka.attach"),
+        ({"a": np.ones(2)}, "beside the Info"),
+        ({"a": [{"b": jnp.ones(2)}]}, "beside the Info"),
+        ({"a": lambda: 1}, "beside the Info"),
     ],
 )
 def test_bad_fields_raise_with_the_path(apply, fields, message):
@@ -198,7 +198,7 @@ def test_answers_that_do_not_hang(aux):
     ("mistake", "message"),
     [
         (lambda aux: hka.mask(aux, ~where(gruop="body")), "Did you mean 'group'"),
-        (lambda aux: hka.mask(aux, where(name="z") & where(rol="bias")), "Did you mean 'role'"),
+        (lambda aux: hka.mask(aux, where(name="w") & where(rol="bias")), "Did you mean 'role'"),
         (lambda aux: where(role="biass"), "Did you mean 'bias'"),
         (lambda aux: hka.retag(aux, where(path="linaer/w"), a=1), "Did you mean 'linear/w'"),
         (lambda aux: hka.retag(aux, where(group="bdy"), a=1), "Did you mean 'body'"),

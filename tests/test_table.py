@@ -13,7 +13,7 @@ import pytest
 
 import haiku_aux as hka
 from tests.models import KEY, assert_identical, flat, normal
-from tests.situations import BARE_RAISES, SITUATIONS, WRAP_RAISES
+from tests.situations import BARE_RAISES, SITUATIONS
 
 X = normal(2, 3)
 
@@ -137,7 +137,8 @@ def test_cell(situation, kind, how, mode):
             model_of(situation, inner if kind == "all" else contextlib.nullcontext), annotator
         )
 
-    if culprit := (BARE_RAISES if mode == "attach" else WRAP_RAISES).get(situation):
+    if mode == "attach" and situation in BARE_RAISES:
+        culprit = BARE_RAISES[situation]
         with pytest.raises(hka.OrderingError, match=f"(?s){culprit}.*hka.wrap"):
             run(model.init)
         return
@@ -159,7 +160,7 @@ def test_cell(situation, kind, how, mode):
                 check(aux[module][name], name, param, stack)
 
 
-@pytest.mark.parametrize("situation", sorted(SITUATIONS.keys() - WRAP_RAISES.keys()))
+@pytest.mark.parametrize("situation", sorted(SITUATIONS))
 def test_wrapped_apply_has_haikus_jaxpr(situation):
     plain = model_of(situation)
     args = (*oracle(situation, "eager")[:2], KEY, X)
@@ -168,7 +169,7 @@ def test_wrapped_apply_has_haikus_jaxpr(situation):
     )
 
 
-@pytest.mark.parametrize("situation", sorted(SITUATIONS.keys() - WRAP_RAISES.keys()))
+@pytest.mark.parametrize("situation", sorted(SITUATIONS))
 def test_info_fits_the_params_and_describe_agrees(situation):
     model = hka.wrap(model_of(situation))
     params, aux = hka.split(model.init(KEY, X)[0])

@@ -34,13 +34,19 @@ def facts(info):
 def verdicts(style):
     result = {}
     for info in ordered(inferred(STYLES[style], *ARGS)):
+        if info.source == "rule":
+            continue
         name = info.name.partition(".")[0]
         role, *fans = name.removeprefix("maybe_").split("_")
         axes = [tuple(int(a) + len(info.stack_shape) for a in fan) for fan in fans or ["", ""]]
         if info.role != "unknown":
             result[info.path] = "right" if facts(info) == (role, *axes) else "wrong"
+        elif role != "other" and role in info.ruled_out:
+            result[info.path] = "wrong"
+        elif name == "other":
+            result[info.path] = "no weight" if "weight" in info.ruled_out else "missed"
         else:
-            result[info.path] = "undecidable" if name.startswith(("maybe", "other")) else "missed"
+            result[info.path] = "undecidable" if name.startswith("maybe") else "missed"
     return result
 
 
@@ -50,8 +56,18 @@ def test_each_style_is_read_correctly(style):
     assert {path: v for path, v in verdicts(style).items() if v in ("wrong", "missed")} == {}
 
 
-# Their use does not tell: a free-standing bias, a one-hot lookup, and a table that is also squared.
-UNDECIDABLE = {"Bias", "Embed-one-hot", "VectorQuantizer"}
+@pytest.mark.parametrize("style", STYLES)
+def test_no_answer_depends_on_the_size_of_the_example(style):
+    def answers(batch):
+        aux = inferred(STYLES[style], np.ones((batch, T, D), "f4"), np.zeros((batch, T), "i4"))
+        return [(*facts(info), info.ruled_out, info.stack_kinds) for info in ordered(aux)]
+
+    other_size = random.Random(style).choice([D, T, 64, 1000])
+    assert answers(1) == answers(other_size)
+
+
+# Their use does not tell: a free-standing bias, and a one-hot lookup.
+UNDECIDABLE = {"Bias", "Embed-one-hot"}
 
 
 @pytest.mark.parametrize(
@@ -88,7 +104,7 @@ def test_random_contractions(seed):
     aux = inferred(forward, normal(*map(size.get, x)))["~"]
     axes = lambda group: tuple(sorted(map(stored.index, group)))
     assert facts(aux["w"]) == ("weight", axes(inputs), axes(outputs))
-    assert (aux["b"].role, aux["pos"].role) == ("bias", "unknown")
+    assert (aux["b"].role, aux["pos"].role) == ("bias", "embedding")
 
 
 def test_rules_and_tags_are_never_overridden():

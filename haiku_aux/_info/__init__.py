@@ -1,1 +1,1 @@
-"""The standard record of a parameter, and choosing parameters by it."""
+"""`Info`, the standard record of a parameter, and the rules that fill it in."""

@@ -5,44 +5,50 @@ from typing import Any
 
 import haiku as hk
 
-from haiku_aux._core.site import Context
+from haiku_aux._capture.annotate import Context
 from haiku_aux._info.infer import register
 
-Fields = dict[str, Any] | None
+Fields = dict[str, object] | None
 
-PROJECTIONS = ("query", "key", "value")
+_PROJECTIONS = ("query", "key", "value")
 
 
-def _own(ctx: Context) -> bool:
+def _asked_for_by_haiku(ctx: Context) -> bool:
     """Whether Haiku's code asked for the parameter, and not a subclass that may lay it out anew."""
-    return (ctx._site.method_class or type(ctx.module)).__module__.startswith("haiku.")
+    asking_class = ctx._created.state.method_class or type(ctx.module)
+    return asking_class.__module__.startswith("haiku.")
 
 
-def _kernel(ctx: Context, rank: int, out: int, size: int | None, names: tuple[str, str]) -> Fields:
-    """A weight whose last two axes are its input and, at `out`, its output channels."""
-    shape = ctx.shape
-    if len(shape) != rank or not (_own(ctx) or (shape[out] == size and shape.count(size) == 1)):
+def _kernel(
+    ctx: Context, rank: int, out_axis: int, out_size: int | None, names: tuple[str, str]
+) -> Fields:
+    """A weight whose last two axes are its input channels and, at `out_axis`, its output."""
+    if len(ctx.shape) != rank:
+        return None
+    shape_settles_layout = ctx.shape[out_axis] == out_size and ctx.shape.count(out_size) == 1
+    if not (shape_settles_layout or _asked_for_by_haiku(ctx)):
         return None
     return {
         "role": "weight",
-        "fan_in_axes": [axis for axis in range(rank) if axis != out % rank],
-        "fan_out_axes": out,
-        "axes": (None,) * (rank - 2) + (names if out == -1 else names[::-1]),
+        "fan_in_axes": [axis for axis in range(rank) if axis != out_axis % rank],
+        "fan_out_axes": out_axis,
+        "axes": (None,) * (rank - 2) + (names if out_axis == -1 else names[::-1]),
     }
 
 
 def _vector(ctx: Context, role: str, name: str) -> Fields:
     """A bias or norm. Its features are named if they lie along one axis."""
-    long = [axis for axis, size in enumerate(ctx.shape) if size > 1 or len(ctx.shape) == 1]
-    axes = [name if [axis] == long else None for axis in range(len(ctx.shape))]
+    feature_axes = [axis for axis, size in enumerate(ctx.shape) if size > 1 or len(ctx.shape) == 1]
+    axes = [name if [axis] == feature_axes else None for axis in range(len(ctx.shape))]
     return {"role": role, "axes": axes}
 
 
 def _linear(ctx: Context) -> Fields:
     module: Any = ctx.module
     names = ("in", "out")
-    if (parents := ctx.parents) and isinstance(parents[-1], hk.MultiHeadAttention):
-        if module.name in PROJECTIONS:
+    parents = ctx.parents
+    if parents and isinstance(parents[-1], hk.MultiHeadAttention):
+        if module.name in _PROJECTIONS:
             names = ("embed", "heads")
         elif module.name == "linear":
             names = ("heads", "embed")
@@ -51,12 +57,12 @@ def _linear(ctx: Context) -> Fields:
     return _vector(ctx, "bias", names[1]) if ctx.name == "b" else None
 
 
-def _convolution(out: int) -> Callable[[Context], Fields]:
+def _convolution(out_axis: int) -> Callable[[Context], Fields]:
     def rule(ctx: Context) -> Fields:
         if ctx.name == "w":
             rank = len(getattr(ctx.module, "kernel_shape", ())) + 2
             size = getattr(ctx.module, "output_channels", None)
-            return _kernel(ctx, rank, out, size, ("in", "out"))
+            return _kernel(ctx, rank, out_axis, size, ("in", "out"))
         return _vector(ctx, "bias", "out") if ctx.name == "b" else None
 
     return rule
@@ -75,15 +81,15 @@ def _gru(ctx: Context) -> Fields:
     return _vector(ctx, "bias", "out") if ctx.name == "b" else None
 
 
-def _table(lookup: int) -> Callable[[Context], Fields]:
+def _table(looked_up_axis: int) -> Callable[[Context], Fields]:
     def rule(ctx: Context) -> Fields:
-        if ctx.name != "embeddings" or not _own(ctx):
+        if ctx.name != "embeddings" or not _asked_for_by_haiku(ctx):
             return None
-        axes = ("embed", "vocab") if lookup else ("vocab", "embed")
+        axes = ("embed", "vocab") if looked_up_axis else ("vocab", "embed")
         return {
             "role": "embedding",
-            "fan_in_axes": lookup,
-            "fan_out_axes": 1 - lookup,
+            "fan_in_axes": looked_up_axis,
+            "fan_out_axes": 1 - looked_up_axis,
             "axes": axes,
         }
 
@@ -99,14 +105,14 @@ def _bias(ctx: Context) -> Fields:
 
 
 register(hk.Linear, _linear)
-register(hk.ConvND, _convolution(out=-1))
-register(hk.ConvNDTranspose, _convolution(out=-2))
+register(hk.ConvND, _convolution(out_axis=-1))
+register(hk.ConvNDTranspose, _convolution(out_axis=-2))
 register(hk.DepthwiseConv1D, _depthwise)
 register(hk.DepthwiseConv2D, _depthwise)
 register(hk.DepthwiseConv3D, _depthwise)
 register(hk.GRU, _gru)
-register(hk.Embed, _table(lookup=0))
-register(hk.nets.VectorQuantizer, _table(lookup=1))
+register(hk.Embed, _table(looked_up_axis=0))
+register(hk.nets.VectorQuantizer, _table(looked_up_axis=1))
 register(hk.Bias, _bias)
 register(hk.BatchNorm, _norm)
 register(hk.GroupNorm, _norm)

@@ -1,8 +1,8 @@
 """Checks that a params tree is the one that an aux tree describes."""
 
-from haiku_aux._core.errors import listing
-from haiku_aux._core.tree import Tree, check_same_paths, check_unboxed, items, map_paths
-from haiku_aux._info.record import Info
+from haiku_aux._errors import listing
+from haiku_aux._info.lookup import find_info
+from haiku_aux._tree.paths import Tree, check_params_match_aux, items, map_paths
 
 
 def assert_compatible(params: Tree, aux: Tree, *, dtypes: bool = True) -> None:
@@ -13,19 +13,21 @@ def assert_compatible(params: Tree, aux: Tree, *, dtypes: bool = True) -> None:
     >>> aux = hka.describe(hk.transform(lambda x: hk.Linear(2, with_bias=False)(x)), jnp.ones(3))
     >>> hka.assert_compatible({"linear": {"w": jnp.ones((3, 2))}}, aux)
     """
-    check_same_paths(params=params, aux=aux)
-    check_unboxed(params)
+    check_params_match_aux(params, aux)
+    fields = ("shape", "dtype") if dtypes else ("shape",)
 
-    def fault(path: str, info: object, param: object) -> str | None:
-        if isinstance(info, Info):
-            for field in ("shape", "dtype") if dtypes else ("shape",):
-                expected = getattr(info, field)
-                if (actual := getattr(param, field, expected)) != expected:
-                    return f"{path} has {field} {actual}, not {expected}"
+    def mismatch(path: str, value: object, param: object) -> str | None:
+        info = find_info(path, value)
+        for field in fields if info else ():
+            expected = getattr(info, field)
+            actual = getattr(param, field, expected)
+            if actual != expected:
+                return f"{path} has {field} {actual}, not {expected}"
         return None
 
-    if faults := [text for _, text in items(map_paths(fault, aux, params)) if text]:
+    mismatches = [text for _, text in items(map_paths(mismatch, aux, params)) if text]
+    if mismatches:
         raise ValueError(
-            f"`params` does not fit `aux`: {listing(faults)}. Take both from the same model, "
+            f"`params` does not fit `aux`: {listing(mismatches)}. Take both from the same model, "
             "and `unreplicate` parameters that have a device axis."
         )

@@ -1,19 +1,25 @@
 """The aux of a model, without creating its parameters."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import haiku as hk
 import jax
 
-from haiku_aux._core import calls
-from haiku_aux._core.tracing import shapes_only
-from haiku_aux._core.tree import NewTree, split
-from haiku_aux._core.wrap import check_model, in_shell, is_wrapped
+from haiku_aux._capture import models
+from haiku_aux._capture.initializer_runs import (
+    InitializerRun,
+    InitializerRunner,
+)
+from haiku_aux._capture.jax_internals import ShapesOnly
+from haiku_aux._capture.models import Arguments, Model
 from haiku_aux._info import initializers
-from haiku_aux._info.wrap import wrap
+from haiku_aux._info.complete import ensure_wrapped
+from haiku_aux._info.initializer_programs import InitializerProgram
+from haiku_aux._tree.paths import DictTree, Tree, map_paths
+from haiku_aux._tree.split import split
 
 
-def describe(model: Any, /, *args: Any, **kwargs: Any) -> NewTree:
+def describe(model: Model, /, *args: object, **kwargs: object) -> DictTree:
     """The aux of a wrapped or plain transformed model, with no parameter allocated.
 
     It takes the arguments of `init`, less the rng. Arrays may be `jax.ShapeDtypeStruct`; other
@@ -23,39 +29,53 @@ def describe(model: Any, /, *args: Any, **kwargs: Any) -> NewTree:
     >>> hka.describe(model, jax.ShapeDtypeStruct((1, 10**6), "float32"))["linear"]["w"].size
     1000000000000
     """
-    check_model(model)
-    boxed, _ = abstract_init(model if is_wrapped(model) else wrap(model), args, kwargs)
-    return split(boxed)[1]
+    boxed, _ = abstract_init(model, Arguments(args, kwargs))
+    _, aux = split(boxed)
+    return aux
 
 
-def abstract_init(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """The params and state of `init`, with a `jax.ShapeDtypeStruct` for each JAX array."""
-    abstract, combine = calls.partition(args, kwargs, calls.is_abstract)
-    results: list[NewTree] = []
+def abstract_init(model: Model, arguments: Arguments) -> tuple[DictTree, DictTree]:
+    """The boxes and state of `init`, with a `jax.ShapeDtypeStruct` for each JAX array."""
+    results: list[DictTree] = []
 
-    def shape(leaf: Any) -> Any:
+    def run(tracers: Sequence[jax.Array]) -> None:
+        args, kwargs = arguments.replace_leaves(models.is_abstract, tracers)
+        shapes_only = ShapesOnly()
+        wrapped = ensure_wrapped(model, _AbstractRunner(shapes_only))
+        with shapes_only.active():
+            result = wrapped.init(jax.random.key(0), *args, **kwargs)
+        results.extend(map(_without_tracers, models.params_and_state(model, result)))
+
+    with models.explaining_untraceable("`hka.split(hka.wrap(model).init(...))`"):
+        jax.eval_shape(run, arguments.leaves(models.is_abstract))
+    params, state = results
+    return params, state
+
+
+def _without_tracers(tree: Tree) -> DictTree:
+    def stand_in(leaf: object) -> object:
         if not isinstance(leaf, jax.Array):
             return leaf
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=jax.typeof(leaf).weak_type)
 
-    def shapes(tree: Any) -> NewTree:
-        return {m: {n: jax.tree.map(shape, v) for n, v in b.items()} for m, b in tree.items()}
-
-    def run(tracers: Any) -> None:
-        args, kwargs = combine(tracers)
-        with shapes_only() as blank, hk.custom_creator(_skipping_initializers(blank)):
-            result = model.init(jax.random.key(0), *args, **kwargs)
-        results.extend(map(shapes, calls.params_and_state(model, result)))
-
-    with calls.tracing("`hka.split(hka.wrap(model).init(...))`"):
-        jax.eval_shape(lambda tracers: in_shell(lambda: run(tracers)), abstract)
-    return results[0], results[1]
+    return map_paths(lambda _, value: jax.tree.map(stand_in, value), tree)
 
 
-def _skipping_initializers(blank: Any) -> Any:
-    """Tracing random numbers is much of an abstract `init`, and tells us nothing."""
+class _AbstractRunner(InitializerRunner):
+    """Skips Haiku's initializers, whose tracing is much of an abstract `init`, and reads others."""
 
-    def creator(next_creator: Any, shape: Any, dtype: Any, init: Any, context: Any) -> Any:
-        return next_creator(shape, dtype, blank if initializers.is_haikus(init) else init)
+    def __init__(self, shapes_only: ShapesOnly) -> None:
+        self.shapes_only = shapes_only
 
-    return creator
+    def call(self, run: InitializerRun) -> Any:
+        if initializers.is_haikus(run.function):
+            return self.shapes_only.blank(run.shape, run.dtype)
+        program = InitializerProgram(run.function, run.shape, run.dtype)
+        run.summary = program.mark()
+        return jax.tree.map(self._as_tracer, program.result)
+
+    def _as_tracer(self, leaf: Any) -> object:
+        return self.shapes_only.blank(leaf.shape, leaf.dtype) if models.is_abstract(leaf) else leaf
+
+    def before_casts(self, stored: object) -> object:
+        return self.shapes_only.before_casts(stored)

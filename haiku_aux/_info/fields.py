@@ -1,38 +1,42 @@
-"""Checks and sets the fields of an `Info`, for rules, `tag` and `retag` alike."""
+"""Checks and sets the fields that users give, for rules, `tag` and `retag` alike."""
 
 import operator
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
-from haiku_aux._core.errors import suggestion
-from haiku_aux._core.static import fingerprint
-from haiku_aux._info.record import ROLES, Info, Tags, evolve
+from haiku_aux._info.record import STACK_KINDS, Info, check_role, replace
+from haiku_aux._info.tags import Tags, checked_tags
 
-_FANS = ("fan_in_axes", "fan_out_axes")
-_FANLESS = ("bias", "norm")
+_ROLES_WITHOUT_FANS = ("bias", "norm")
 
 
 def with_fields(info: Info, fields: Mapping[str, Any], source: str) -> Info:
     """A record with these fields set. Axes are given for one layer, and are shifted here."""
-    changes: dict[str, Any] = {}
+    changes: dict[str, object] = {}
     tags = {}
     for key, value in fields.items():
         if key == "role":
             changes.update(role=check_role(value, f" for {info.path!r}"), source=source)
-        elif key in _FANS:
+            changes.update(ruled_out=())
+        elif key in ("fan_in_axes", "fan_out_axes"):
             changes[key] = _fan_axes(info, key, value)
         elif key == "axes":
             changes[key] = (None,) * len(info.stack_shape) + _axis_names(info, value)
+        elif key == "stack_kinds":
+            changes[key] = _stack_kinds(info, value)
         else:
-            tags[key] = _storable(info, key, freeze(value))
+            tags[key] = value
     if tags:
-        changes["tags"] = Tags({**info.tags, **tags})
-    if changes.get("role") in _FANLESS:
+        changes["tags"] = Tags({**info.tags, **checked_tags(tags, info.path)})
+    if changes.get("role") in _ROLES_WITHOUT_FANS:
         changes = {"fan_in_axes": (), "fan_out_axes": (), **changes}
-    info = evolve(info, **changes)
+    info = replace(info, **changes)
+    _check_fans(info)
+    return info
 
-    if info.role in _FANLESS and (info.fan_in_axes or info.fan_out_axes):
+
+def _check_fans(info: Info) -> None:
+    if info.role in _ROLES_WITHOUT_FANS and (info.fan_in_axes or info.fan_out_axes):
         raise ValueError(
             f"{info.path!r} is a {info.role}, which has no fan axes. Drop them, or limit them to "
             "the weight by name, as in `tag('w', ...)` or `where(name='w')`."
@@ -42,14 +46,6 @@ def with_fields(info: Info, fields: Mapping[str, Any], source: str) -> Info:
             f"The fan axes of {info.path!r} overlap: fan_in_axes={info.fan_in_axes} and "
             f"fan_out_axes={info.fan_out_axes}. Give both, with no axis in common."
         )
-    return info
-
-
-def check_role(role: Any, about: str = "") -> str:
-    """The role, if it is one."""
-    if not (isinstance(role, str) and role in ROLES):
-        raise ValueError(f"There is no role {role!r}{about}. {suggestion(role, ROLES)}")
-    return str(role)
 
 
 def _fan_axes(info: Info, key: str, value: Any) -> tuple[int, ...]:
@@ -63,13 +59,13 @@ def _fan_axes(info: Info, key: str, value: Any) -> tuple[int, ...]:
             f"{key}={value!r} is out of range for {info.path!r}. Give axes of one layer, "
             f"whose shape is {info.layer_shape}."
         )
-    shifted = sorted({axis % rank + len(info.stack_shape) for axis in axes})
-    if len(shifted) < len(axes):
+    stored_axes = sorted({axis % rank + len(info.stack_shape) for axis in axes})
+    if len(stored_axes) < len(axes):
         raise ValueError(f"{key}={value!r} names an axis of {info.path!r} twice. Name it once.")
-    return tuple(shifted)
+    return tuple(stored_axes)
 
 
-def _axis_names(info: Info, value: Any) -> tuple[str | None, ...]:
+def _axis_names(info: Info, value: object) -> tuple[str | None, ...]:
     if not isinstance(value, tuple | list) or not all(isinstance(n, str | None) for n in value):
         raise TypeError(f"axes of {info.path!r} must be a tuple of names or None, not {value!r}.")
     if len(value) != len(info.layer_shape):
@@ -81,33 +77,12 @@ def _axis_names(info: Info, value: Any) -> tuple[str | None, ...]:
     return tuple(value)
 
 
-def freeze(value: Any) -> Any:
-    """The immutable twin of a list, set or dict, all the way down."""
-    if type(value) in (list, tuple):
-        return tuple(map(freeze, value))
-    if type(value) in (set, frozenset):
-        return frozenset(map(freeze, value))
-    if isinstance(value, dict):
-        return Tags({key: freeze(item) for key, item in value.items()})
-    return value
-
-
-def _storable(info: Info, key: str, value: Any) -> Any:
-    def mutable(item: Any) -> bool:
-        if isinstance(item, Tags | tuple):
-            return any(map(mutable, item.values() if isinstance(item, Tags) else item))
-        hazards: dict[int, Any] = {}
-        fingerprint(item, hazards)
-        return bool(hazards)
-
-    refusal = TypeError(
-        f"The tag {key!r} of {info.path!r} cannot hold this {type(value).__name__}: tags must be "
-        "immutable plain data. To carry arrays, closures or objects, use `hka.attach`."
-    )
-    if mutable(value):
-        raise refusal
-    try:
-        pickle.dumps(value)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise refusal from error
-    return value
+def _stack_kinds(info: Info, value: object) -> tuple[str, ...]:
+    kinds = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if len(kinds) != len(info.stack_shape) or not all(kind in STACK_KINDS for kind in kinds):
+        raise ValueError(
+            f"stack_kinds={value!r} does not fit {info.path!r}, whose stack axes have the shape "
+            f"{info.stack_shape}. Give 'sequential', 'reversed' or 'parallel' for each of them, "
+            "with `hka.retag` after `init`."
+        )
+    return kinds

@@ -3,18 +3,22 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import haiku as hk
 
-from haiku_aux._core import internals
-from haiku_aux._core.attach import note
-from haiku_aux._core.site import Context, Site
-from haiku_aux._info import initializers
+from haiku_aux._capture import haiku_internals
+from haiku_aux._capture.annotate import Context
+from haiku_aux._capture.attach import noting
+from haiku_aux._capture.creation_log import CreatedParam
+from haiku_aux._capture.state import Note
+from haiku_aux._errors import suggestion
+from haiku_aux._info.axes import fit_to_array
 from haiku_aux._info.fields import with_fields
-from haiku_aux._info.record import Info, ModuleInfo, evolve, module_info
+from haiku_aux._info.initializers import describe_initializer
+from haiku_aux._info.marks import marks_at_creation
+from haiku_aux._info.record import BLANK_INFO, Info, ModuleInfo, module_info, replace
 
-Rule = Callable[[Context], Mapping[str, Any] | None]
+Rule = Callable[[Context], Mapping[str, object] | None]
 
 rules: dict[type, Rule] = {}
 
@@ -43,17 +47,29 @@ def register(module_class: type[hk.Module], rule: Rule) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tag:
+class _TagNote(Note):
     names: tuple[str, ...]
-    fields: dict[str, Any]
+    fields: dict[str, object]
+
+    def check_used(self, names: set[str]) -> None:
+        unused = [name for name in self.names if name not in names]
+        if unused:
+            raise ValueError(
+                f"No parameter named {unused[0]!r} is created in the block of "
+                f"`tag({unused[0]!r}, {', '.join(self.fields)}=...)`. "
+                + suggestion(unused[0], names)
+            )
 
 
 @contextlib.contextmanager
-def tag(*names: str, **fields: Any) -> Iterator[None]:
+def tag(*names: str, **fields: object) -> Iterator[None]:
     """Sets fields on the `Info` of each parameter created in this block, or just those so named.
 
     `role`, `fan_in_axes`, `fan_out_axes` and `axes` set those fields, and count the axes of one
     layer. Any other keyword goes to `tags`. The inner block wins. Without `wrap` it does nothing.
+
+    Raises:
+        ValueError: when `init` ends, if no parameter of the block had one of the names.
 
     >>> def forward(x):
     ...     with hka.tag("w", group="head"):
@@ -65,91 +81,66 @@ def tag(*names: str, **fields: Any) -> Iterator[None]:
         raise TypeError(
             "`tag` takes parameter names, then at least one field: `tag('w', group='head')`."
         )
-    with note(_Tag(names, fields)):
+    with noting(_TagNote(names, fields)):
         yield
 
 
 def infer(ctx: Context) -> Info:
-    """The annotator that `wrap` uses by default: an `Info`, from class rules and open tags."""
-    site = ctx._site
-    if not site.final and internals.lifting():
+    """The annotator that `wrap` uses by default: an `Info`, from class rules and open tags.
+
+    To keep a value of your own as well, return both: `lambda ctx: (hka.infer(ctx), value)`.
+    """
+    created = ctx._created
+    if not created.state.sees_final_path and haiku_internals.inside_lifted_init():
         raise ValueError(
             f"{ctx.full_name!r} is created inside a lift or a layer_stack, where only `wrap` can "
             "see its final path and stack axes. Use `hka.wrap` on the outermost transform."
         )
-    bundle = ctx.full_name[: -len(ctx.name) - 1]
-    info = evolve(
+    module_name = ctx.full_name.removesuffix(f"/{ctx.name}")
+    init, initializer_mark = describe_initializer(created.initializer_run)
+    info = replace(
+        BLANK_INFO,
         path=ctx.full_name,
         shape=ctx.shape,
         axes=(None,) * len(ctx.shape),
         order=ctx._rank,
-        module=None if ctx.module is None else module_info(bundle, type(ctx.module)),
-        parents=ancestry(site, ctx.module),
-        init=initializers.digest(ctx.init, ctx.shape),
+        module=None if ctx.module is None else module_info(module_name, type(ctx.module)),
+        parents=parents_of(created),
+        init=init,
+        marks=(initializer_mark, *marks_at_creation(ctx)),
     )
+    info = _apply_class_rule(info, ctx)
+    for scope in created.state.scopes:
+        note = scope.note
+        if isinstance(note, _TagNote) and (not note.names or ctx.name in note.names):
+            info = with_fields(info, note.fields, "tag")
+    return fit_to_array(info, module_name, ctx.name, ctx.param)
+
+
+def _apply_class_rule(info: Info, ctx: Context) -> Info:
+    """Applies the first rule that answers, going from the module's class to its bases."""
     for cls in type(ctx.module).__mro__:
-        if cls in rules and (fields := rules[cls](ctx)) is not None:
-            if not isinstance(fields, dict | Mapping):
-                raise TypeError(
-                    f"The rule for {cls.__name__} gave {fields!r} for {ctx.full_name!r}. "
-                    "Return a dict of fields, such as {'role': 'bias'}, or None."
-                )
-            info = with_fields(info, fields, "rule")
-            break
-    for layer in site.layers:
-        if isinstance(said := layer.note, _Tag) and (not said.names or ctx.name in said.names):
-            info = with_fields(info, said.fields, "tag")
-    return place(info, bundle, ctx.name, ctx.param)
+        fields = rules[cls](ctx) if cls in rules else None
+        if fields is None:
+            continue
+        if not isinstance(fields, dict | Mapping):
+            raise TypeError(
+                f"The rule for {cls.__name__} gave {fields!r} for {ctx.full_name!r}. "
+                "Return a dict of fields, such as {'role': 'bias'}, or None."
+            )
+        return with_fields(info, fields, "rule")
+    return info
 
 
-def ancestry(
-    site: Site, owner: Any, copies: tuple[tuple[int, int], ...] = ()
-) -> tuple[ModuleInfo, ...]:
+def parents_of(created: CreatedParam) -> tuple[ModuleInfo, ...]:
     """The callers as plain data. In a transparent stack, `[layer]` tells their copies apart."""
     parents = []
-    for index, (prefix, caller) in enumerate(site.callers):
-        if caller is not owner:
-            name = prefix + getattr(caller, "module_name", "")
-            for outside, layer in copies:
-                name += f"[{layer}]" if index >= outside else ""
-            parents.append(module_info(name, type(caller)))
+    for depth, caller in enumerate(created.state.callers):
+        if caller.module is created.module:
+            continue
+        name = caller.prefix + getattr(caller.module, "module_name", "")
+        for place in created.transparent_layers:
+            if depth >= place.callers_outside:
+                name += f"[{place.layer}]"
+        parents.append(module_info(name, type(caller.module)))
     return tuple(parents)
-
-
-def place(info: Info, bundle: str, name: str, param: Any, **changes: Any) -> Info:
-    """Fits a record to the array that is stored. Doing so twice changes nothing."""
-    shape = getattr(param, "shape", None)
-    if shape != info.shape:
-        info = _reshaped(info, shape)
-    rank = len(info.stack_shape)
-    changes["stacks"] = (changes.get("stacks", ()) + (0,) * rank)[:rank]
-    if bundle != "~" and not (info.module and info.module.name == bundle):
-        changes["module"] = ModuleInfo(bundle, info.module.classes if info.module else ())
-    return evolve(
-        info, path=f"{bundle}/{name}", dtype=getattr(param, "dtype", info.dtype), **changes
-    )
-
-
-def _reshaped(info: Info, shape: tuple[int, ...] | None) -> Info:
-    layer = info.layer_shape
-    if shape is None or (extra := len(shape) - len(layer)) < 0 or shape[extra:] != layer:
-        # We cannot tell which stored axis is which, so only a role that the user gave still holds.
-        shape = info.shape if shape is None else shape
-        info = info if info.source == "tag" else evolve(info, role="unknown", source=None)
-        return evolve(
-            info,
-            shape=shape,
-            stack_shape=(),
-            axes=(None,) * len(shape),
-            fan_in_axes=(),
-            fan_out_axes=(),
-        )
-    shift = extra - len(info.stack_shape)
-    return evolve(
-        info,
-        shape=shape,
-        stack_shape=shape[:extra],
-        axes=(None,) * extra + info.axes[len(info.stack_shape) :],
-        fan_in_axes=tuple(axis + shift for axis in info.fan_in_axes),
-        fan_out_axes=tuple(axis + shift for axis in info.fan_out_axes),
-    )

@@ -1,38 +1,49 @@
-"""An initializer as plain data, so that muP can compare the wide model's with the base's."""
+"""What an initializer computes, as plain data. Haiku's own are known by their class."""
 
-import functools
-import inspect
 import math
-from collections.abc import Iterator
+import statistics
+from collections.abc import Callable
 from typing import Any
 
 import haiku as hk
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-_init = hk.initializers
-UNKNOWN = "?"  # In a description: a number that is a JAX array, and may have no value yet.
+from haiku_aux._capture.initializer_runs import Initializer, InitializerRun
+from haiku_aux._info.record import Mark
+
+Shape = tuple[int, ...]
+
+# Each parameter has one mark of these kinds.
+RANDOM = "random_initializer"  # Its data is the mean and the standard deviation.
+FIXED = "fixed_initializer"  # The root mean square of the values.
+PROGRAM = "traced_initializer"  # A `ProgramSummary`.
+UNKNOWN = "unknown_initializer"  # The reason.
+KINDS = (RANDOM, FIXED, PROGRAM, UNKNOWN)
+
+READS_JAX_ARRAY = Mark(UNKNOWN, ("it reads a JAX array, which may come from activations",))
+_ALTERED = Mark(UNKNOWN, ("a creator changes or replaces its result",))
+_NOT_TRACED = Mark(UNKNOWN, ("only `hka.describe` traces an initializer that is not Haiku's",))
 
 
-def digest(init: Any, shape: tuple[int, ...]) -> float | str:
-    """The nominal deviation of one of Haiku's initializers, or a description of any other."""
-    kind = type(init)
-    if init is jnp.zeros or init is jnp.ones or kind in (_init.Constant, _init.Identity):
-        return 0.0
-    if kind in _DEVIATIONS and 0 not in shape:
-        names, deviation = _DEVIATIONS[kind]
-        if all(isinstance(getattr(init, name), int | float | np.number) for name in names):
-            return float(deviation(init, shape))
-    return _description(init, depth=3)
+def _truncated_normal(init: Any, shape: Shape) -> tuple[float, float]:
+    normal = statistics.NormalDist()
+    mass = normal.cdf(init.upper) - normal.cdf(init.lower)
+    mean = (normal.pdf(init.lower) - normal.pdf(init.upper)) / mass
+    lower, upper = [x * normal.pdf(x) if math.isfinite(x) else 0 for x in (init.lower, init.upper)]
+    variance = 1 + (lower - upper) / mass - mean**2
+    return init.mean + init.stddev * mean, init.stddev * math.sqrt(variance)
 
 
-def is_haikus(init: Any) -> bool:
-    """Whether this is sure to return the shape and dtype that it is asked for."""
-    return init is jnp.zeros or init is jnp.ones or type(init) in _DEVIATIONS
+def _uniform(init: Any, shape: Shape) -> tuple[float, float]:
+    return (init.minval + init.maxval) / 2, (init.maxval - init.minval) / math.sqrt(12)
 
 
-def _variance_scaling(init: Any, shape: tuple[int, ...]) -> float:
+def _uniform_scaling(init: Any, shape: Shape) -> tuple[float, float]:
+    return 0, init.scale / math.sqrt(math.prod(shape[:-1]))
+
+
+def _variance_scaling(init: Any, shape: Shape) -> tuple[float, float]:
     size = math.prod(shape)
     fan_in = fan_out = size
     if len(shape) > 2 and init.fan_in_axes is not None:
@@ -41,50 +52,72 @@ def _variance_scaling(init: Any, shape: tuple[int, ...]) -> float:
     elif len(shape) >= 2:
         fan_in, fan_out = size // shape[-1], size // shape[-2]
     fans = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
-    return math.sqrt(init.scale / fans[init.mode])
+    return 0, math.sqrt(init.scale / fans[init.mode])
 
 
-def _orthogonal(init: Any, shape: tuple[int, ...]) -> float:
+def _orthogonal(init: Any, shape: Shape) -> tuple[float, float]:
     rows = shape[init.axis]
-    return init.scale / math.sqrt(max(rows, math.prod(shape) // rows))
+    return 0, init.scale / math.sqrt(max(rows, math.prod(shape) // rows))
 
 
-_DEVIATIONS: dict[type, tuple[tuple[str, ...], Any]] = {
-    _init.RandomNormal: (("stddev",), lambda init, _: init.stddev),
-    _init.TruncatedNormal: (("stddev",), lambda init, _: init.stddev),
-    _init.RandomUniform: (("minval", "maxval"), lambda i, _: (i.maxval - i.minval) / 12**0.5),
-    _init.UniformScaling: (("scale",), lambda i, shape: i.scale / math.prod(shape[:-1]) ** 0.5),
-    _init.VarianceScaling: (("scale",), _variance_scaling),
-    _init.Orthogonal: (("scale",), _orthogonal),
+# For each class: the attributes that hold its numbers, and its mean and deviation.
+_RANDOM_CLASSES: dict[type, tuple[tuple[str, ...], Callable[[Any, Shape], tuple[float, float]]]] = {
+    hk.initializers.RandomNormal: (("mean", "stddev"), lambda init, _: (init.mean, init.stddev)),
+    hk.initializers.TruncatedNormal: (("mean", "stddev", "lower", "upper"), _truncated_normal),
+    hk.initializers.RandomUniform: (("minval", "maxval"), _uniform),
+    hk.initializers.UniformScaling: (("scale",), _uniform_scaling),
+    hk.initializers.VarianceScaling: (("scale",), _variance_scaling),
+    hk.initializers.Orthogonal: (("scale",), _orthogonal),
 }
+_FIXED_CLASSES = (hk.initializers.Constant, hk.initializers.Identity)
 
 
-def _description(value: Any, depth: int) -> str:
-    """A name, with the numbers that the value holds: one of them may follow the model's width."""
-    if isinstance(value, int | float | np.number):
-        return str(value)
-    if isinstance(value, jax.Array | np.ndarray):
-        return f"array[{value.shape[-1]}]" if value.shape else UNKNOWN
-    inside = [_description(part, depth - 1) for part in _parts(value)] if depth else []
-    name = getattr(value, "__name__", type(value).__name__)
-    return f"{name}({', '.join(part for part in inside if part)})" if any(inside) else ""
+def is_haikus(init: Initializer) -> bool:
+    """Whether this is sure to return the shape and dtype that it is asked for."""
+    return (
+        init is jnp.zeros or init is jnp.ones or type(init) in (*_RANDOM_CLASSES, *_FIXED_CLASSES)
+    )
 
 
-def _parts(value: Any) -> Iterator[Any]:
-    if isinstance(value, functools.partial):
-        yield from (value.func, *value.args, *value.keywords.values())
-    elif inspect.ismethod(value):
-        yield from (value.__func__, value.__self__)
-    elif inspect.isfunction(value):
-        yield from value.__defaults__ or ()
-        yield from (value.__kwdefaults__ or {}).values()
-        for cell in value.__closure__ or ():
-            try:
-                yield cell.cell_contents
-            except ValueError:  # Not bound yet.
-                continue
-    elif isinstance(value, tuple):
-        yield from value
-    elif not (isinstance(value, type) or inspect.ismodule(value)):
-        attributes = getattr(value, "__dict__", {})
-        yield from (part for name, part in attributes.items() if not name.startswith("_"))
+def fixed_values_mark(values: object, share_used: float = 1) -> Mark:
+    """The mark of values that are not drawn by JAX. The rest of the array, if any, is zero."""
+    if not isinstance(values, int | float | complex | np.generic | np.ndarray | list | tuple):
+        return READS_JAX_ARRAY
+    squares = np.abs(np.asarray(values)).astype(np.float64) ** 2
+    return Mark(FIXED, (math.sqrt(share_used * squares.mean()),))
+
+
+def _mark_by_class(init: Any, shape: Shape) -> Mark | None:
+    if init is jnp.zeros or 0 in shape:
+        return Mark(FIXED, (0.0,))
+    if init is jnp.ones:
+        return Mark(FIXED, (1.0,))
+    if type(init) is hk.initializers.Constant:
+        return fixed_values_mark(init.constant)
+    if type(init) is hk.initializers.Identity:
+        return fixed_values_mark(init.gain, share_used=1 / max(shape[-2:]))
+    if type(init) not in _RANDOM_CLASSES:
+        return None
+    attributes, moments = _RANDOM_CLASSES[type(init)]
+    if not all(_is_real_number(getattr(init, name)) for name in attributes):
+        return READS_JAX_ARRAY
+    mean, deviation = map(float, moments(init, shape))
+    return Mark(RANDOM, (mean, abs(deviation))) if deviation else Mark(FIXED, (abs(mean),))
+
+
+def _is_real_number(value: object) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.ndim == 0 and value.dtype.kind != "c"
+    return isinstance(value, int | float)
+
+
+def describe_initializer(run: InitializerRun | None) -> tuple[float | str, Mark]:
+    """The value of `Info.init`, and the mark that says more."""
+    if run is None:
+        return "no initializer", _ALTERED
+    by_class = _mark_by_class(run.function, run.shape)
+    mark = (by_class or run.summary or _NOT_TRACED) if run.at_most_cast else _ALTERED
+    if run.stored_as_returned and by_class and by_class.kind != UNKNOWN:
+        return by_class.data[1] if by_class.kind == RANDOM else 0.0, mark
+    name = getattr(run.function, "__name__", type(run.function).__name__)
+    return name if run.stored_as_returned else f"{name}, changed by a creator", mark

@@ -3,50 +3,26 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from haiku_aux._core.errors import listing
-from haiku_aux._core.static import Exact, fingerprint
-from haiku_aux._core.tree import Tree, items
+from haiku_aux._errors import suggestion
+from haiku_aux._info.tags import NO_TAGS, Tags, checked_tags
+from haiku_aux._tree.fingerprint import StaticValue
 
-ROLES = ("weight", "bias", "norm", "embedding", "other", "unknown")
-
-
-class Tags(Exact, Mapping[Any, Any]):
-    """An immutable, hashable mapping. Two are equal only if their values agree in type too."""
-
-    __slots__ = ("_items", "_key")
-
-    def __init__(self, items: Mapping[Any, Any]) -> None:
-        self._items = dict(items)
-        self._key = fingerprint(self._items, {})
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._items[key]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __eq__(self, other: object) -> bool:
-        return self._key == other._key if isinstance(other, Tags) else self._items == other
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tags, (self._items,)
-
-    def __repr__(self) -> str:
-        return repr(self._items)
+KNOWN_ROLES = ("weight", "bias", "norm", "embedding", "other")
+ROLES = (*KNOWN_ROLES, "unknown")
+ROLES_WITH_FANS = ("weight", "embedding")
+STACK_KINDS = ("sequential", "reversed", "parallel", "unknown")
 
 
-NO_TAGS = Tags({})
+def check_role(role: object, about: str = "") -> str:
+    """The role, if it is one."""
+    if not (isinstance(role, str) and role in ROLES):
+        raise ValueError(f"There is no role {role!r}{about}. {suggestion(role, ROLES)}")
+    return str(role)
 
 
 def class_name(cls: type) -> str:
@@ -55,8 +31,8 @@ def class_name(cls: type) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _lineage(cls: type) -> tuple[str, ...]:
-    return tuple(class_name(base) for base in cls.__mro__[:-1])
+def _class_and_bases(cls: type) -> tuple[str, ...]:
+    return tuple(class_name(base) for base in cls.__mro__ if base is not object)
 
 
 class ModuleInfo(NamedTuple):
@@ -69,20 +45,18 @@ class ModuleInfo(NamedTuple):
 @functools.lru_cache(maxsize=256)  # So that the parameters of a block share its record.
 def module_info(name: str, cls: type) -> ModuleInfo:
     """The record of a module of this name and class."""
-    return ModuleInfo(name, _lineage(cls))
+    return ModuleInfo(name, _class_and_bases(cls))
 
 
 class Mark(NamedTuple):
-    """A place in the model whose scale depends on a size that no parameter's shape shows."""
+    """A fact that one part of haiku_aux leaves on a parameter, to find it again later."""
 
-    kind: str  # "query" or "readout"
-    scope: str  # The module's name as `apply` sees it, without the prefix of any lift.
-    size: int
-    heads: int = 0
+    kind: str
+    data: tuple[Any, ...] = ()  # Numbers, strings and tuples of those, so that it can be saved.
 
 
 @dataclasses.dataclass(frozen=True)
-class Info(Exact):
+class Info(StaticValue):
     """What is known about one parameter: a frozen, hashable record and a pytree leaf.
 
     Attributes:
@@ -99,9 +73,14 @@ class Info(Exact):
         parents: the same for the modules that called it, outermost first.
         tags: your own fields, as an immutable mapping.
         source: where the role came from: "rule", "tag", "use", or None.
+        ruled_out: while the role is unknown, the roles that its uses exclude.
         stacks: for each stack axis, the `order` of the first parameter in that stack.
-        init: the initializer's deviation where it is known, or else its description.
-        marks: the sizes of attention heads and of marked readouts, which muP needs.
+        stack_kinds: for each stack axis, "sequential" if its layers run one after another,
+            "reversed" if they do so from the last to the first, "parallel" if they run side by
+            side as experts do, or "unknown".
+        init: the standard deviation of the initializer that ran, if that is one of Haiku's with
+            Python numbers; else the initializer's name.
+        marks: facts that haiku_aux keeps for its own use. They are saved, but `==` ignores them.
     """
 
     path: str
@@ -119,7 +98,17 @@ class Info(Exact):
     source: str | None = None
     stacks: tuple[int, ...] = ()
     init: float | str = ""
-    marks: tuple[Mark, ...] = ()
+    marks: tuple[Mark, ...] = dataclasses.field(default=(), compare=False)
+    ruled_out: tuple[str, ...] = ()
+    stack_kinds: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        # Users come here through `dataclasses.replace`. Our own `replace` does not.
+        check_role(self.role, f" for {self.path!r}")
+        if not isinstance(self.tags, Tags):
+            object.__setattr__(self, "tags", checked_tags(self.tags, self.path))
+        if not self.stack_kinds:
+            object.__setattr__(self, "stack_kinds", ("unknown",) * len(self.stack_shape))
 
     @property
     def name(self) -> str:
@@ -138,16 +127,26 @@ class Info(Exact):
 
     @property
     def fan_in(self) -> int | None:
-        """The product of the sizes of `fan_in_axes`, or None if there are none."""
+        """The size of `fan_in_axes`, or None. It raises if a weight or embedding lacks them."""
         return self._fan(self.fan_in_axes)
 
     @property
     def fan_out(self) -> int | None:
-        """The product of the sizes of `fan_out_axes`, or None if there are none."""
+        """The same for `fan_out_axes`."""
         return self._fan(self.fan_out_axes)
 
     def _fan(self, axes: tuple[int, ...]) -> int | None:
-        return math.prod(self.shape[axis] for axis in axes) if axes else None
+        if axes:
+            return math.prod(self.shape[axis] for axis in axes)
+        if self.role in ROLES_WITH_FANS:
+            raise ValueError(
+                f"{self.path!r} has the role {self.role!r}, but its fan axes are unknown. Give "
+                "`fan_in_axes` and `fan_out_axes` with `hka.retag`."
+            )
+        return None
+
+    def cache_key(self) -> Hashable:
+        return self, self.marks
 
     def __hash__(self) -> int:
         return hash((self.path, self.order))
@@ -158,22 +157,15 @@ class Info(Exact):
         return f"Info({self.path!r}, role={self.role!r}, shape={self.shape}{rest})"
 
 
-_BLANK = Info("", (), np.dtype("float32"), (), 0)
+_FIELD_NAMES = frozenset(field.name for field in dataclasses.fields(Info))
+BLANK_INFO = Info("", (), np.dtype("float32"), (), 0)
 
 
-def evolve(info: Info = _BLANK, /, **changes: Any) -> Info:
+def replace(info: Info, /, **changes: object) -> Info:
     """`dataclasses.replace`, some ten times as fast. It runs several times for each parameter."""
+    if not _FIELD_NAMES.issuperset(changes):
+        misspelt = min(changes.keys() - _FIELD_NAMES)
+        raise TypeError(f"Info has no field {misspelt!r}. {suggestion(misspelt, _FIELD_NAMES)}")
     new = object.__new__(Info)
     object.__setattr__(new, "__dict__", info.__dict__ | changes)
     return new
-
-
-def infos(aux: Tree, job: str) -> list[Info]:
-    """The records of an aux tree in creation order, for a job that needs one everywhere."""
-    found = list(items(aux))
-    if odd := [f"{path} ({type(v).__name__})" for path, v in found if not isinstance(v, Info)]:
-        raise TypeError(
-            f"{job} needs an Info for each parameter, but got {listing(odd)}. Take the aux from "
-            "`params, aux = hka.split(hka.wrap(model).init(...))` or from `hka.describe`."
-        )
-    return sorted((info for _, info in found), key=lambda info: info.order)

@@ -1,110 +1,129 @@
-"""Compares a wide model's parameters with the base model's, and refuses what muP cannot scale."""
+"""How much wider than in the base model each parameter is, and how its `Info` records that."""
 
 import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from haiku_aux._core.errors import listing
-from haiku_aux._info.record import Info
-from haiku_aux._info.select import unknown_roles
-from haiku_aux.mup._markers import ambiguous, base_size
+import haiku as hk
+import numpy as np
+
+from haiku_aux._capture.annotate import Context
+from haiku_aux._errors import listing
+from haiku_aux._info.lookup import in_creation_order, require_infos
+from haiku_aux._info.marks import mark_data, record_at_creation, with_mark
+from haiku_aux._info.record import Info, Mark, replace
+from haiku_aux._info.tags import Tags
+from haiku_aux._tree.paths import DictTreeOf, Tree
+
+_ROW_COUNTS = "lstm_rows"  # How many rows of a matrix read the input, and how many the state.
+_ROW_GROWTH = "mup_rows"  # For each of those blocks, its number of rows and their growth.
 
 
 class Growth(NamedTuple):
-    """How much wider than in the base model a parameter's input and output are."""
+    """How many times as wide as in the base model a parameter's input and output are."""
 
     fan_in: float
     fan_out: float
 
     @property
-    def hidden(self) -> bool:
+    def is_hidden(self) -> bool:
+        """Whether both grow."""
         return self.fan_in != 1 and self.fan_out != 1
 
     @property
-    def narrowing(self) -> bool:
+    def is_narrowing(self) -> bool:
         """Whether it maps the width to a fixed size, as a readout does."""
         return self.fan_in != 1 and self.fan_out == 1
 
 
-def growth(base: Info, shape: tuple[int, ...]) -> Growth:
+class Pair(NamedTuple):
+    """One parameter in the base model and in the wide one."""
+
+    base: Info
+    wide: Info
+
+    @property
+    def grows(self) -> bool:
+        return self.base.shape != self.wide.shape
+
+    def ratio(self, axes: Iterable[int]) -> float:
+        """The growth of these axes together."""
+        return math.prod(
+            [self.wide.shape[axis] / self.base.shape[axis] for axis in axes], start=1.0
+        )
+
+    @property
+    def growth(self) -> Growth:
+        return growth_to(self.base, self.wide.shape)
+
+    @property
+    def row_blocks(self) -> list[tuple[int, float]]:
+        """For an LSTM's matrix, each block's number of rows and their growth."""
+        counts = [mark_data(info, _ROW_COUNTS) or () for info in self]
+        return [(wide, wide / base) for base, wide in zip(*counts)]
+
+
+def growth_to(base: Info, shape: tuple[int, ...]) -> Growth:
     """Every axis that is not an input counts as an output: a bias has only those."""
 
-    def ratio(inputs: bool) -> float:
-        axes = [axis for axis in range(len(shape)) if (axis in base.fan_in_axes) == inputs]
-        wide, narrow = (math.prod(s[axis] for axis in axes) for s in (shape, base.shape))
-        return 1.0 if wide == narrow else wide / narrow
+    def ratio(of_inputs: bool) -> float:
+        axes = [axis for axis in range(len(shape)) if (axis in base.fan_in_axes) == of_inputs]
+        wide_size = math.prod(shape[axis] for axis in axes)
+        base_size = math.prod(base.shape[axis] for axis in axes)
+        return 1.0 if wide_size == base_size else wide_size / base_size
 
-    return Growth(ratio(True), ratio(False))
+    return Growth(ratio(of_inputs=True), ratio(of_inputs=False))
 
 
-def check(pairs: list[tuple[Info, Info]], readouts: set[str]) -> None:
-    """Raises unless muP can scale each `(base, wide)` pair. They come in creation order."""
-    _check_match(pairs)
-    grown = [
-        (base, growth(base, wide.shape), wide) for base, wide in pairs if base.shape != wide.shape
-    ]
-    if unknown := [base.path for base, _, _ in grown if base.role == "unknown"]:
+@record_at_creation
+def _mark_lstm_rows(ctx: Context) -> Iterator[Mark]:
+    """`hk.LSTM` multiplies its input and its state, joined, by one matrix."""
+    if ctx.name == "w" and isinstance(ctx.module, hk.Linear):
+        for core in ctx.parents[-1:]:
+            if isinstance(core, hk.LSTM) and type(core).__call__ is hk.LSTM.__call__:
+                state_rows = int(core.hidden_size)
+                yield Mark(_ROW_COUNTS, (ctx.shape[0] - state_rows, state_rows))
+
+
+def with_growth(info: Info, pair: Pair) -> Info:
+    """The record, with the growth of this pair."""
+    growth = pair.growth
+    info = replace(
+        info, tags=Tags({**info.tags, "mup_in": growth.fan_in, "mup_out": growth.fan_out})
+    )
+    if len({ratio for _, ratio in pair.row_blocks}) > 1:
+        info = with_mark(info, _ROW_GROWTH, *pair.row_blocks)
+    return info
+
+
+def is_under_mup(info: Info) -> bool:
+    """Whether the record comes from a model that `mup.wrap` returned."""
+    return "mup_in" in info.tags
+
+
+def require_mup_infos(aux: Tree) -> DictTreeOf[Info]:
+    """The records, which must all be under muP."""
+    infos = require_infos(aux, "muP")
+    plain = [info.path for info in in_creation_order(infos) if not is_under_mup(info)]
+    if plain:
         raise ValueError(
-            f"muP must know the role, in `base`, of what grows. {unknown_roles(unknown)}"
+            f"There are no muP multipliers for {listing(plain)}. Take the aux from the model that "
+            "`hka.mup.wrap` returns, at the base width too."
         )
-    if axisless := [base.path for base, _, wide in grown if _needs_axes(base, wide)]:
-        raise ValueError(
-            f"muP needs the fan axes of {listing(axisless)}. Set `role`, `fan_in_axes` and "
-            "`fan_out_axes` in `base` with `hka.retag`."
-        )
-    matrices = [(base, g) for base, g, _ in grown if base.role in ("weight", "embedding")]
-    if wrong := [base.path for base, g in matrices if base.path in readouts and not g.narrowing]:
-        raise ValueError(
-            f"`readout` selects {listing(wrong)}, whose output grows with the width. Select only "
-            "the output layer. For a tied readout, write `hka.mup.readout(h) @ embeddings.T`."
-        )
-    _check_readout([base for base, _ in pairs], {base.path: g for base, g in matrices}, readouts)
+    return infos
 
 
-def _needs_axes(base: Info, wide: Info) -> bool:
-    growing = sum(a != b for a, b in zip(base.shape, wide.shape))
-    matrix = base.role in ("weight", "embedding") or (base.role == "other" and growing > 1)
-    return matrix and not base.fan_in_axes
+def recorded_growth(info: Info) -> Growth:
+    """The growth of the whole parameter."""
+    return Growth(info.tags["mup_in"], info.tags["mup_out"])
 
 
-def _check_match(pairs: list[tuple[Info, Info]]) -> None:
-    def fits(base: Info, wide: Info) -> bool:
-        if (len(base.shape), base.stack_shape) != (len(wide.shape), wide.stack_shape):
-            return False
-        if base.source == wide.source == "rule" and base.fan_in_axes != wide.fan_in_axes:
-            return False
-        if [mark[:2] for mark in base.marks] != [mark[:2] for mark in wide.marks]:
-            return False
-        return base.role != "embedding" or growth(base, wide.shape).fan_in == 1
-
-    if odd := [f"{b.path} ({b.shape} against {w.shape})" for b, w in pairs if not fits(b, w)]:
-        raise ValueError(
-            f"`base` does not match the model at {listing(odd)}. They must differ in width alone, "
-            "not in depth, vocabulary or code."
-        )
-    marks = tuple(dict.fromkeys(mark for base, _ in pairs for mark in base.marks))
-    for base, wide in pairs:
-        for old, new in zip(base.marks, wide.marks):
-            if base_size(new, marks) != old.size:
-                raise ambiguous(new)
-
-
-def _check_readout(records: list[Info], grown: dict[str, Growth], readouts: set[str]) -> None:
-    narrowing = {path for path, g in grown.items() if g.narrowing}
-    marked = [i for i, info in enumerate(records) if any(m.kind == "readout" for m in info.marks)]
-    for info in (info for i in marked for info in records[i + 1 : i + 2] if info.path in narrowing):
-        raise ValueError(
-            f"{info.path!r} follows `mup.readout`, and would be divided by the width twice. The "
-            "marker is for tied readouts: drop it, or call this layer before it."
-        )
-    last = [info.path for info in records if info.role == "weight"][-1:]
-    if last and last[0] in narrowing - readouts:
-        raise ValueError(
-            f"The last layer, {last[0]!r}, has a wide input and a fixed output, but is not "
-            f"declared the readout. Pass `readout=hka.where(path={last[0]!r})`."
-        )
-    tables = [info.path for info in records if info.role == "embedding" and info.path in grown]
-    if tables and not (readouts or marked):
-        raise ValueError(
-            f"The model has no readout, so {listing(tables)} may be tied to it. If so, write "
-            "`hka.mup.readout(h) @ embeddings.T`; if not, pass `readout=`."
-        )
+def by_growth(info: Info, function: Callable[[Growth], float]) -> float | np.ndarray:
+    """`function(its growth)`, or an array with that for each row if the rows grow differently."""
+    growth = recorded_growth(info)
+    blocks = mark_data(info, _ROW_GROWTH)
+    if blocks is None:
+        return function(growth)
+    values = [function(growth._replace(fan_in=ratio)) for _, ratio in blocks]
+    by_row = np.repeat(values, [rows for rows, _ in blocks])
+    return by_row.reshape((1,) * len(info.stack_shape) + (-1, 1))

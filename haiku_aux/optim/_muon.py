@@ -2,18 +2,26 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
+from optax import GradientTransformationExtraArgs as Transformation
+from optax.contrib import MuonDimensionNumbers
 
-from haiku_aux._core.errors import listing
-from haiku_aux._core.tree import Tree, items, map_paths
-from haiku_aux._info.record import Info, infos
-from haiku_aux._info.select import Predicate, mask, select, where
+from haiku_aux._info.axes import matrix_view
+from haiku_aux._info.lookup import require_infos
+from haiku_aux._info.record import Info
+from haiku_aux._select.masks import mask, select
+from haiku_aux._select.selectors import Selector, where
+from haiku_aux._tree.paths import Tree, items, map_paths
 from haiku_aux.optim._guard import guarded, map_present
+from haiku_aux.optim._optax_internals import takes_options_of
 
 
+@takes_options_of(optax.contrib.muon, except_for=("muon_weight_dimension_numbers",))
 def muon(
-    aux: Tree, learning_rate: optax.ScalarOrSchedule, *, readout: Predicate | None, **options: Any
-) -> optax.GradientTransformationExtraArgs:
+    aux: Tree, learning_rate: optax.ScalarOrSchedule, *, readout: Selector | None, **options: Any
+) -> Transformation:
     """Muon on hidden matrices, convolution kernels and each layer of a stack; AdamW on the rest.
 
     Args:
@@ -21,40 +29,57 @@ def muon(
         learning_rate: for both, unless `adam_learning_rate` is given.
         readout: selects the output layer, and any other weight that should get AdamW. Pass None
             if there is none, as when the embedding is tied.
-        **options: for `optax.contrib.muon`.
+        **options: those of `optax.contrib.muon`. A `weight_decay_mask` holds for AdamW too.
 
     >>> aux = hka.describe(hk.transform(lambda x: hk.nets.MLP([8, 2])(x)), jnp.ones(4))
     >>> tx = hka.optim.muon(aux, 0.02, readout=hka.where(path="*linear_1/*"))
     """
-    infos(aux, "muon")
-    hidden = where(role="weight")
+    infos = require_infos(aux, "muon")
+    readouts = set()
     if readout is not None:
-        select(aux, readout)
-        hidden &= ~(where() & readout)
+        readouts = {path for (path, chosen) in items(select(aux, readout)) if chosen}
+    # The role of a readout may stay unknown, so the selector is not asked about those.
+    others = {
+        module: {name: info for name, info in bundle.items() if f"{module}/{name}" not in readouts}
+        for module, bundle in infos.items()
+    }
+    hidden = {path for path, chosen in items(mask(others, where(role="weight"))) if chosen}
 
-    def axes(path: str, info: Info, chosen: bool) -> optax.contrib.MuonDimensionNumbers | None:
-        if chosen and not (info.fan_in_axes and info.fan_out_axes):
-            raise ValueError(
-                f"Muon needs the fan axes of {path!r}. Give `fan_in_axes` and `fan_out_axes` "
-                "with `hka.retag`, or add it to `readout`, which gets AdamW."
-            )
-        if not chosen:
+    def dimension_numbers(path: str, info: Info) -> MuonDimensionNumbers | None:
+        if path not in hidden:
             return None
-        return optax.contrib.MuonDimensionNumbers(info.fan_in_axes, info.fan_out_axes)
+        view = matrix_view(info, "Muon")
+        if view.separate_axes and options.get("adaptive"):
+            raise ValueError(
+                f"`adaptive=True` would mix the layers of {path!r}. Leave it out, or build Muon "
+                "for each layer with `per_parameter`."
+            )
+        return MuonDimensionNumbers(view.fan_in_axes, view.fan_out_axes)
 
-    chosen = mask(aux, hidden)
-    stacked = [
-        p for (p, info), (_, yes) in zip(items(aux), items(chosen)) if yes and info.stack_shape
-    ]
-    if stacked and options.get("adaptive"):
-        raise ValueError(
-            f"`adaptive=True` would mix the layers of {listing(stacked)}. Leave it out, or build "
-            "Muon for each layer with `per_parameter`."
-        )
-    numbers = map_paths(axes, aux, chosen)
+    numbers = map_paths(dimension_numbers, infos)
     tx = optax.contrib.muon(
         learning_rate,
-        muon_weight_dimension_numbers=lambda tree: map_present(lambda _, n: n, tree, numbers),
+        muon_weight_dimension_numbers=lambda tree: map_present(lambda _, own: own, tree, numbers),
         **options,
     )
-    return guarded(aux, optax.with_extra_args_support(tx))
+    return guarded(aux, _decaying_only(tx, options.get("weight_decay_mask")))
+
+
+def _decaying_only(tx: optax.GradientTransformation, decay_mask: Any) -> Transformation:
+    """Optax gives its AdamW half no mask. It reads params only to decay them, so we hide those."""
+    tx = optax.with_extra_args_support(tx)
+    if decay_mask is None:
+        return tx
+
+    def hide_unless(decays: bool, subtree: optax.Params) -> optax.Params:
+        return subtree if decays else jax.tree.map(jnp.zeros_like, subtree)
+
+    def update(
+        updates: Tree, state: optax.OptState, params: Tree | None = None, **extra: object
+    ) -> tuple[Tree, optax.OptState]:
+        if params is not None:
+            decays = decay_mask(params) if callable(decay_mask) else decay_mask
+            params = jax.tree.map(hide_unless, decays, params)
+        return tx.update(updates, state, params, **extra)
+
+    return Transformation(tx.init, update)

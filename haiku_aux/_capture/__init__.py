@@ -1,0 +1,1 @@
+"""Records aux while Haiku creates parameters. Nothing here knows of `Info`."""

@@ -1,0 +1,184 @@
+"""What we know of the undocumented side of JAX's tracing. `tests/test_internals.py` pins it."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import chex
+import jax
+import numpy as np
+from jax.extend import core
+from jax.typing import DTypeLike
+
+Params = dict[str, Any]
+Process = Callable[[core.Primitive, Sequence[Any], Params], Any]
+Handler = Callable[[Process, core.Primitive, Sequence[Any], Params], Any]
+
+_KEEP_VALUES = ("convert_element_type", "sharding_constraint", "device_put", "copy")
+
+
+def _snapshot(value: object) -> object:
+    """JAX holds on to a NumPy array without copying it, though its owner may yet change it."""
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+class _ObservingTrace(jax.core.Trace):
+    """Hands everything to the trace beneath it, but first shows each primitive to a handler."""
+
+    def __init__(self, handle: Handler, prepare: Callable[[object], object]) -> None:
+        super().__init__()
+        with core.take_current_trace() as beneath:
+            self.beneath = beneath
+        self.handle = handle
+        self.prepare = prepare
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.beneath, name)
+
+    def stage_value(self, value: object) -> Any:
+        return self.beneath.stage_value(self.prepare(value))
+
+    def process_primitive(self, primitive: core.Primitive, args: Any, params: Params, /) -> Any:
+        args = [self.prepare(arg) for arg in args]
+        return self.handle(self.beneath.process_primitive, primitive, args, params)
+
+    def process_call(self, primitive: object, function: Any, *rest: Any, **_: object) -> Any:
+        return self._inline(function, rest[0])
+
+    def process_custom_jvp_call(
+        self, primitive: object, function: Any, *rest: Any, **_: object
+    ) -> Any:
+        return self._inline(function, rest[-1])
+
+    process_custom_vjp_call = process_custom_jvp_call
+
+    def _inline(self, function: Any, args: Sequence[object]) -> Any:
+        with core.set_current_trace(self):
+            return function.call_wrapped(*args)
+
+
+@contextlib.contextmanager
+def tracing_like_eager(
+    on_operation: Callable[[core.Primitive, Sequence[Any], Params], None],
+    on_jitted_call: Callable[[core.Primitive, Sequence[Any], Params], None],
+) -> Iterator[None]:
+    """Under `make_jaxpr`, gives one equation for each call that eager JAX would compile.
+
+    Left alone, tracing opens up many of `jax.numpy`'s functions, and XLA rounds differently once
+    operations are parted. NumPy arrays are copied when they are used, as eager JAX reads them then.
+    """
+    (jitted_call,) = jax.make_jaxpr(jax.jit(lambda x: -x))(0.0).eqns
+
+    def handle(process: Process, primitive: core.Primitive, args: Any, params: Params) -> Any:
+        on_operation(primitive, args, params)
+        if primitive is jitted_call.primitive:
+            params = {**params, "inline": jitted_call.params["inline"]}
+            with jitted_call.ctx.manager:  # Every equation runs under one, and caches count it.
+                on_jitted_call(primitive, args, params)
+        return process(primitive, args, params)
+
+    with core.set_current_trace(_ObservingTrace(handle, _snapshot)):
+        yield
+
+
+def chooses_devices(primitive: core.Primitive, args: Sequence[Any], params: Params) -> bool:
+    """Whether this operation, which is being traced, would not run on the default device."""
+    if primitive.name in ("device_put", "sharding_constraint"):
+        return True
+    if any(_is_concrete(arg) and arg.committed for arg in args):
+        return True
+    shardings = [params.get("sharding"), *params.get("out_shardings", ())]
+    if primitive.name == "broadcast_in_dim":
+        shardings.append(_sharding_given_to_full())
+    return any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+
+
+def _is_concrete(value: object) -> bool:
+    return not isinstance(value, jax.core.Tracer) and isinstance(value, jax.Array)
+
+
+def _sharding_given_to_full() -> object:
+    """`jnp.zeros(..., device=)` drops its device when traced, so only the call stack shows it."""
+    frame: Any = sys._getframe()
+    for _ in range(12):
+        if frame.f_code is jax.lax.full.__code__:
+            return frame.f_locals["sharding"]
+        frame = frame.f_back
+    return None
+
+
+class ShapesOnly:
+    """Under `eval_shape`, answers a repeated jitted call with the tracers of the first.
+
+    Their values would be wrong, but nothing can read those.
+    """
+
+    def __init__(self) -> None:
+        self._results: dict[object, Any] = {}
+        self._casts: dict[int, tuple[object, object]] = {}  # By id: a result, and its argument.
+        self._trace = _ObservingTrace(self._handle, lambda value: value)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Traces this block in that way."""
+        try:
+            with core.set_current_trace(self._trace):
+                yield
+        finally:  # No tracer may outlive its trace.
+            del self._results, self._casts, self._trace
+
+    def blank(self, shape: Sequence[int], dtype: DTypeLike) -> jax.Array:
+        """A tracer of this shape and dtype."""
+        key = tuple(shape), dtype
+        if key not in self._results:
+            with core.set_current_trace(self._trace):  # It must outlive any `scan` that asks.
+                self._results[key] = jax.lax.full(shape, 0, dtype)
+        return self._results[key]
+
+    def before_casts(self, value: object) -> object:
+        """The value from which this one came by casts and moves between devices alone."""
+        while id(value) in self._casts:
+            _, value = self._casts[id(value)]
+        return value
+
+    def _handle(
+        self, process: Process, primitive: core.Primitive, args: Any, params: Params
+    ) -> Any:
+        # With no tracer in, `jax.ensure_compile_time_eval` may want real values out.
+        traced = any(isinstance(arg, jax.core.Tracer) for arg in args)
+        if primitive is core.primitives.jit_p and traced:
+            jaxpr = params["jaxpr"]
+            if jaxpr not in self._results:
+                self._results[jaxpr] = process(primitive, args, params)
+            return list(self._results[jaxpr])
+        result = process(primitive, args, params)
+        if primitive.name in _KEEP_VALUES:
+            for new, old in zip(result if primitive.multiple_results else [result], args):
+                if new is not old:
+                    self._casts[id(new)] = new, old
+        return result
+
+
+def is_eager() -> bool:
+    """Whether no JAX transformation encloses the caller."""
+    here = core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(here == core.get_opaque_trace_state())
+
+
+def before_vmap(value: Any) -> tuple[chex.Array, int]:
+    """The array of which `vmap` made this slice, and how many of its leading axes it took."""
+    mapped_axes = 0
+    while type(value).__name__ == "BatchTracer" and value.batch_dim == 0:
+        value = value.val
+        mapped_axes += 1
+    return value, mapped_axes
+
+
+def rejected_arguments(error: Exception) -> Iterator[object]:
+    """If JAX raised `error` for an argument that is no array, the objects that it may have been."""
+    if "__jax_array__" in str(error):
+        for frame, _ in traceback.walk_tb((error.__cause__ or error).__traceback__):
+            yield from frame.f_locals.values()

@@ -1,0 +1,1 @@
+"""Weights on disk: our own file, and anyone else's."""

@@ -1,0 +1,1 @@
+"""Reads what each parameter is from how `apply` uses it."""

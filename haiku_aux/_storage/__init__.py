@@ -1,1 +1,0 @@
-"""Params and aux on disk."""
