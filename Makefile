@@ -23,5 +23,5 @@ $(BIN)/python:
 
 # One stamp for each extra of pyproject.toml, so that a target installs only what it needs.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -1,5 +1,7 @@
 """Trains a classifier under pmap on four devices, with a learning rate for each parameter."""
 
+from typing import NamedTuple
+
 import haiku as hk
 import jax
 import numpy as np
@@ -21,10 +23,15 @@ def forward(x):
     return hk.Linear(10, name="head")(jax.nn.relu(x))
 
 
-def learning_rate(ctx):
+class Aux(NamedTuple):
+    info: hka.Info
+    rate: float
+
+
+def annotate(ctx):
     """Runs while each parameter is created. A weight with more inputs takes smaller steps."""
-    fan_in = hka.infer(ctx).fan_in
-    return 0.1 / fan_in**0.5 if fan_in else 0.01
+    info = hka.infer(ctx)
+    return Aux(info, rate=0.1 / info.fan_in**0.5 if info.fan_in else 0.01)
 
 
 images, labels = load_digits(return_X_y=True)
@@ -32,33 +39,33 @@ x, test_x, y, test_y = train_test_split(
     images.astype(np.float32) / 16, labels, test_size=0.25, random_state=0
 )
 
-plain = hk.without_apply_rng(hk.transform(forward))
-model = hka.wrap(plain, learning_rate)
-params, rates = hka.split(hka.fast_init(model, jax.random.key(0), x[:1]))
+model = hka.wrap(hk.without_apply_rng(hk.transform(forward)), annotate)
+params, aux = hka.split(hka.fast_init(model, jax.random.key(0), x[:1]))
 
-info = hka.describe(plain, x[:1])
-decay = hka.mask(info, hka.where(role="weight"))
-print(hka.summary(info, rate=rates, decay=decay), end="\n\n")
+decay = hka.mask(aux, hka.where(role="weight"))
+print(hka.summary(aux, decay=decay), end="\n\n")
 
 schedule = optax.cosine_decay_schedule(1.0, EPOCHS * (len(x) // BATCH))
-tx = optax.adamw(schedule, weight_decay=0.05, mask=decay)
+tx = optax.chain(
+    optax.adamw(schedule, weight_decay=0.05, mask=decay),
+    hka.optim.scale_by(aux, lambda own: own.rate),
+)
 
 
 def step(state, x, y):
-    params, moments, packed = state
+    params, moments = state
 
     def loss(params):
         return optax.softmax_cross_entropy_with_integer_labels(model.apply(params, x), y).mean()
 
     value, grads = jax.lax.pmean(jax.value_and_grad(loss)(params), "batch")
     updates, moments = tx.update(grads, moments, params)
-    params = jax.tree.map(lambda p, u, rate: p + rate * u, params, updates, hka.unpack(packed))
-    return (params, moments, packed), value
+    return (optax.apply_updates(params, updates), moments), value
 
 
 step = jax.pmap(step, "batch", devices=devices)
 predict = jax.jit(lambda params, x: model.apply(params, x).argmax(-1))
-state = hka.distributed.replicate((params, tx.init(params), hka.pack(rates)), devices)
+state = hka.distributed.replicate((params, tx.init(params)), devices)
 rng = np.random.default_rng(0)
 for epoch in range(1, EPOCHS + 1):
     order = rng.permutation(len(x))[: len(x) // BATCH * BATCH]

@@ -7,10 +7,23 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import haiku_aux as hka
 
 KEY = jax.random.key(0)
+
+
+def cases(values, quick):
+    """Arguments for `parametrize`. Only `make test-all` runs those that are not in `quick`."""
+    assert set(quick) <= set(values)
+    return [
+        pytest.param(
+            *(value if isinstance(value, tuple) else [value]),
+            marks=() if value in quick else pytest.mark.exhaustive,
+        )
+        for value in values
+    ]
 
 
 def normal(*shape, seed=0):

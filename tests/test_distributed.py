@@ -193,3 +193,26 @@ def test_orbax_resumes_bit_for_bit_and_on_fewer_devices(tmp_path):
             assert {len(x.sharding.device_set) for x in flat(state[0]).values()} == {count}
             if count == 8:
                 assert_identical(resumed(resumed(state)), step(step(halfway)))
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.ones((8, 4)),
+        jnp.ones((8, 4)),
+        jnp.ones((1, 4)),
+        jax.device_put(np.ones((8, 8)), jax.NamedSharding(Mesh(jax.devices(), "d"), P())),
+        jax.device_put(np.ones((8, 8)), jax.NamedSharding(Mesh(jax.devices(), "d"), P(None, "d"))),
+    ],
+)
+def test_unreplicate_refuses_what_was_never_replicated(array):
+    with pytest.raises(ValueError, match=r"\['w'\].*no device axis"):
+        distributed.unreplicate({"w": array})
+
+
+def test_shardings_can_be_planned_on_an_abstract_mesh():
+    aux, mesh = hka.describe(MODEL, X), jax.sharding.AbstractMesh((4, 8), ("data", "model"))
+    placed = distributed.fsdp(aux, mesh, ("data", "model"), min_size=0)
+    assert placed["head"]["w"].shard_shape((32, 8)) == (1, 8)
+    assert distributed.optimizer_shardings(optax.adam(1), aux, placed)[0].mu == placed
+    assert distributed.shardings(aux, mesh, {"out": "model"})["head"]["w"].spec == P(None, "model")

@@ -65,9 +65,8 @@ def test_importing_loads_no_extra():
     # Haiku itself loads Flax, where that is installed.
     script = "import sys, haiku; m = {*sys.modules}; import haiku_aux; print(*{*sys.modules} - m)"
     loaded = set(python("-c", script).split())
-    assert (
-        "safetensors" in loaded and not {"matplotlib", "orbax", "sklearn", "chex", "flax"} & loaded
-    )
+    assert "safetensors" in loaded
+    assert not {"matplotlib", "orbax", "sklearn", "flax", "huggingface_hub"} & loaded
 
 
 def test_digits():

@@ -121,3 +121,85 @@ def test_inside_jit_and_with_mup():
 def test_an_init_that_cannot_be_traced():
     with pytest.raises(ValueError, match=r"cannot be traced.*model\.init"):
         hka.fast_init(hk.transform(lambda x: layer(x) if x.sum() > 0 else x), KEY, X)
+
+
+def get(init, dtype=jnp.float32):
+    return hk.get_parameter("w", [8], dtype, init)
+
+
+def under_setting(setting, function):
+    def forward(x):
+        with setting():
+            return function()
+
+    return forward
+
+
+def changed_in_place(x):
+    scale, step = np.ones(3, np.float32), np.array(1, np.float32)
+    for index in range(3):
+        hk.get_parameter(f"constant{index}", [3], init=INIT.Constant(scale))
+        hk.get_parameter(f"product{index}", [3], init=lambda *args: jnp.ones(*args) * scale * step)
+        scale *= 0.5
+        step += 1
+
+
+DEVICE = jax.devices()[2]
+ROWS = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+PLACED = {
+    "sharded_zeros": lambda x: get(lambda *args: jnp.zeros(*args, device=ROWS)),
+    "ones_on_a_device": lambda x: get(lambda *args: jnp.ones(*args, device=DEVICE)),
+    "like_a_placed_array": lambda x: get(
+        lambda *_: jnp.zeros_like(jax.device_put(np.ones(8), ROWS))
+    ),
+    "inner_device": under_setting(lambda: jax.default_device(DEVICE), lambda: get(jnp.ones)),
+    "inner_x64": under_setting(jax.enable_x64, lambda: get(INIT.RandomUniform(), jnp.float64)),
+    "inner_x64_constant": under_setting(
+        jax.enable_x64, lambda: get(lambda *_: jnp.asarray(np.full(8, 0.1)))
+    ),
+    "inner_disable_jit": under_setting(jax.disable_jit, lambda: get(jnp.ones)),
+}
+
+
+@pytest.mark.parametrize("name", PLACED)
+def test_devices_and_settings_that_the_model_chooses(name):
+    model = hk.transform(PLACED[name])
+    actual, expected = hka.fast_init(model, KEY, X), model.init(KEY, X)
+    assert_same_result(actual, expected)
+    assert actual["~"]["w"].sharding == expected["~"]["w"].sharding
+    with pytest.raises(ValueError, match="Pass real arrays"):
+        hka.fast_init(model, KEY, jax.ShapeDtypeStruct(X.shape, X.dtype))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [jax.disable_jit, jax.checking_leaks, jax.debug_nans, lambda: jax.default_device(DEVICE)],
+)
+def test_settings_around_the_call(setting):
+    model = hk.transform(lambda x: -get(jnp.ones))
+    with setting():
+        actual, expected = hka.fast_init(model, KEY, X), model.init(KEY, X)
+    assert_same_result(actual, expected)
+    assert actual["~"]["w"].sharding == expected["~"]["w"].sharding
+
+
+def test_a_key_on_another_device_takes_the_parameters_there():
+    model, key = hk.transform(lambda x: get(INIT.RandomUniform())), jax.device_put(KEY, DEVICE)
+    assert hka.fast_init(model, key, X)["~"]["w"].devices() == {DEVICE}
+
+
+def test_a_numpy_array_that_is_changed_in_place():
+    params = hka.fast_init(hk.transform(changed_in_place), KEY, X)["~"]
+    assert [float(value[0]) for value in params.values()] == [1, 1, 0.5, 1, 0.25, 0.75]
+
+
+def test_a_side_effect_that_needs_the_input_is_named():
+    model = hk.transform(lambda x: (jax.debug.print("{}", x.sum()), get(jnp.ones)))
+    with pytest.raises(ValueError, match=r"jax\.debug\.print"):
+        hka.fast_init(model, KEY, jax.ShapeDtypeStruct(X.shape, X.dtype))
+
+
+def test_describe_and_wrap_leak_no_tracer():
+    model = hka.wrap(hk.transform(lambda x: hk.layer_stack(2)(layer)(x)))
+    with jax.checking_leaks():
+        assert hka.describe(model, X) == hka.split(jax.eval_shape(model.init, KEY, X))[1]

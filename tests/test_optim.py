@@ -329,3 +329,118 @@ def test_muon_refuses_to_guess():
         optim.muon(aux, 0.1, readout=HEAD)
     with pytest.raises(ValueError, match="s/linear/w"):
         optim.muon(SMALL, 0.1, readout=HEAD, adaptive=True)
+
+
+@pytest.mark.parametrize(
+    ("tx", "plain"),
+    [
+        (optim.freeze(optax.adam(2e-8), SMALL, where(path="s/*")), optax.adam(2e-8)),
+        (optim.per_parameter(SMALL, lambda _: optax.adam(2e-8)), optax.adam(2e-8)),
+        (optim.muon(SMALL, 2e-8, readout=HEAD), optax.adamw(2e-8, weight_decay=0, nesterov=True)),
+        (optim.scale_by(SMALL, lambda info: np.full(info.shape, 0.5)), optax.scale(0.5)),
+    ],
+)
+def test_half_precision_gradients_give_the_updates_that_optax_gives(tx, plain):
+    params = like(SMALL)
+    grads = optax.tree.cast(params, jnp.float16)
+    head = lambda tx: jax.jit(tx.update)(grads, tx.init(params), params)[0]["head"]
+    assert head(tx)["w"].all()
+    chex.assert_trees_all_equal_dtypes(head(tx), head(plain))
+    chex.assert_trees_all_close(head(tx), head(plain), rtol=1e-5)
+
+
+def old_style_noise():
+    def update(update, key, params=None):
+        return jax.random.normal(key, update.shape), key
+
+    return optax.GradientTransformation(lambda _: jax.random.PRNGKey(0), update)
+
+
+@pytest.mark.parametrize("noise", [optax.add_noise(1.0, 0.0, key=0), old_style_noise()])
+def test_no_two_layers_or_parameters_share_noise(noise):
+    square = lambda x: hk.Linear(3, with_bias=False)(x)
+    nested = hk.layer_stack(2)(lambda x: hk.layer_stack(2)(square)(x))
+    aux = describe(lambda x: square(square(nested(x))), X)
+    tx, zeros = optim.per_parameter(aux, lambda _: noise), optax.tree.zeros_like(like(aux))
+    updates = jax.jit(lambda: tx.update(zeros, tx.init(zeros))[0])()
+    values = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(updates)])
+    assert len(set(values)) == len(values) == 6 * 9
+
+
+@pytest.mark.parametrize("gradient_dtype", [jax.dtypes.float0, np.float32])
+def test_frozen_integers_survive_apply_updates(gradient_dtype):
+    params = {"m": {"ids": jnp.array([2**24 + 1]), "on": jnp.array([True]), "w": jnp.ones(1)}}
+    grads = {
+        "m": {
+            "ids": np.zeros(1, gradient_dtype),
+            "on": np.zeros(1, gradient_dtype),
+            "w": jnp.ones(1),
+        }
+    }
+    tx = optim.freeze(optax.sgd(1.0), {"m": {"ids": True, "on": True, "w": False}}, lambda x: x)
+    result = optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0])
+    assert_identical(result, {"m": {**params["m"], "w": jnp.zeros(1)}})
+
+
+def test_freezing_everything_is_refused_and_nothing_only_if_optional():
+    with pytest.raises(ValueError, match="every parameter"):
+        optim.freeze(optax.sgd(1.0), SMALL, where(path="*"))
+    tx = optim.freeze(optax.scale(2), SMALL, where(path="decoder/*").optional())
+    assert all((factor == 2).all() for factor in factors(tx, SMALL).values())
+
+
+@EACH
+def test_works_on_haikus_immutable_dicts(name):
+    tx, params = ours(SMALL)[name], like(SMALL)
+    immutable = hk.data_structures.to_immutable_dict(params)
+    step = lambda p: optax.apply_updates(p, tx.update(p, tx.init(p), p)[0])
+    assert jax.tree.structure(jax.eval_shape(step, immutable)) == jax.tree.structure(immutable)
+
+
+def test_inject_hyperparams_and_setting_a_rate():
+    params = like(SMALL)
+    step = lambda tx, state: jax.jit(tx.update)(params, state, params)[0]
+    inject = optax.inject_hyperparams
+    muon = lambda **options: optim.muon(SMALL, readout=HEAD, **options)
+    for injected, plain in [
+        (
+            inject(optim.muon, "readout")(SMALL, 0.1, readout=HEAD, beta=0.5),
+            muon(learning_rate=0.5, beta=0.5),
+        ),
+        (optim.per_parameter(SMALL, lambda _: inject(optax.sgd)(0.1)), optax.sgd(0.5)),
+    ]:
+        state = optax.tree.set(injected.init(params), learning_rate=jnp.float32(0.5))
+        close(step(injected, state), step(plain, plain.init(params)))
+    tx = inject(optim.layerwise_decay)(SMALL, 0.5)
+    close(step(tx, tx.init(params)), step(optim.layerwise_decay(SMALL, 0.5), optax.EmptyState()))
+    with pytest.raises(TypeError, match="static_args"):
+        inject(optim.muon)(SMALL, 0.1, readout=HEAD).init(params)
+
+
+def test_tree_map_params_on_muon():
+    tx = ours(SMALL)["muon"]
+    state = optax.tree_map_params(tx, lambda _: "moment", tx.init(like(SMALL)))
+    assert jax.tree.leaves(state).count("moment") == 1 + 3 * 2
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_muons_decay_mask_holds_for_both_halves(as_function):
+    decays = hka.mask(SMALL, where(role="weight"))
+    given = (
+        (lambda tree: jax.tree.map(lambda x: x.ndim == 3 or x.shape == (3, 2), tree))
+        if as_function
+        else decays
+    )
+    tx = optim.muon(
+        SMALL, 0.5, readout=HEAD, weight_decay=0.5, adam_weight_decay=0.2, weight_decay_mask=given
+    )
+    params = like(SMALL)
+    result = flat(run(tx, params, optax.tree.zeros_like(params), steps=1))
+    shrink = {"s/linear/w": 0.75, "head/w": 0.9}
+    close(result, {path: x * shrink.get(path, 1) for path, x in flat(params).items()})
+
+
+def test_other_params_than_haikus_are_named():
+    tx = optim.freeze(optax.lookahead(optax.sgd(0.1), 2, 0.5), SMALL, HEAD)
+    with pytest.raises(TypeError, match=r"not a LookaheadParams\.$"):
+        tx.init(optax.LookaheadParams.init_synced(like(SMALL)))

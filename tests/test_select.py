@@ -261,3 +261,125 @@ def test_summary_keeps_users_text_as_text(aux):
     assert "<script>" not in table._repr_html_() and "<b>" not in table._repr_html_()
     assert table._repr_html_().count("&lt;script&gt;") == 3
     assert "\x1b" not in str(table) and len(str(table).splitlines()) == 3
+
+
+def tagged_transformer(ids):
+    with hka.tag(group="body", sizes=(1, 2)):
+        x = transformer(depth=1)(ids)
+    with hka.tag(group="extra", depth=3):
+        return hk.Linear(2, name="extra")(x)
+
+
+RICH = describe(tagged_transformer, TOKENS)
+WORDS = {
+    "path": ["head/*", "block/up/w", "*layer_norm*", "extra/b", "embed/embeddings"],
+    "name": ["w", "b", "scale", "offset", "embeddings"],
+    "group": ["body", "extra"],
+    "role": ["weight", "bias", "norm"],
+}
+TAKERS = [
+    hka.mask,
+    lambda aux, selector: hka.retag(aux, selector, note=1),
+    lambda aux, selector: hka.summary(aux, chosen=selector),
+    lambda aux, selector: hka.mask(aux, lambda info: selector(info)),
+    lambda aux, selector: hka.optim.freeze(optax.sgd(1), aux, selector),
+    lambda aux, selector: hka.optim.muon(aux, 1, readout=selector),
+    lambda aux, selector: hka.optim.scale_by(aux, lambda info: 0.1 if selector(info) else 1),
+    lambda aux, selector: hka.optim.per_parameter(aux, lambda i: optax.scale(selector(i))),
+    lambda aux, selector: hka.mup.wrap(hk.transform(layer), aux, selector),
+]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_selector_with_one_part_misspelt_never_answers(seed):
+    rng = random.Random(seed)
+
+    def misspelt(word):
+        at = rng.choice([index for index, letter in enumerate(word) if letter.isalpha()])
+        return word[:at] + rng.choice(["q" + word[at], word[at].upper()]) + word[at + 1 :]
+
+    def condition(has_typo):
+        key = rng.choice(list(WORDS))
+        options = rng.sample(WORDS[key], rng.randint(1, 2))
+        if has_typo and rng.random() < 0.2:
+            key = misspelt(key)
+        elif has_typo:
+            options[-1] = misspelt(options[-1])
+        return where(**{key: tuple(options) if len(options) > 1 else options[0]})
+
+    def formula(depth, has_typo):
+        if not depth:
+            return condition(has_typo)
+        first, second = formula(depth - 1, has_typo), formula(rng.randrange(depth), False)
+        return rng.choice([first & second, second | first, ~first, second & ~first])
+
+    hka.mask(RICH, formula(2, has_typo=False))
+    for take in TAKERS:
+        with pytest.raises(ValueError, match=r"No parameter has|There is no role"):
+            take(RICH, formula(rng.randrange(3), has_typo=True))
+
+
+def test_a_module_given_as_a_path_gets_the_glob_that_was_meant():
+    with pytest.raises(ValueError, match=r"Did you mean 'head/\*'"):
+        hka.mask(RICH, ~where(path="head"))
+
+
+def test_optional_lifts_the_check_for_its_own_part_alone():
+    absent = where(path="decoder/*", colour="red").optional()
+    assert chosen(RICH, absent | where(path="head/*")) == {"head/w", "head/b"}
+    assert chosen(RICH, ~absent) == set(flat(RICH))
+    assert hka.retag(RICH, absent, note=1) == RICH
+    assert chosen(RICH, where(role="other") | where(module=hk.GRU)) == set()
+    with pytest.raises(ValueError, match="'haed/"):
+        hka.mask(RICH, absent | where(path="haed/*"))
+
+
+def test_a_tuple_of_tag_values_lists_alternatives_or_is_the_value():
+    assert chosen(RICH, where(group=("body", "extra"))) == set(flat(RICH))
+    assert chosen(RICH, where(sizes=(1, 2))) == chosen(RICH, where(group="body"))
+    both = hka.retag(RICH, where(group="extra"), sizes=1)
+    with pytest.raises(ValueError, match=r"sizes=\(\(1, 2\),\)"):
+        hka.mask(both, where(sizes=(1, 2)))
+    assert chosen(both, where(sizes=((1, 2),))) == chosen(RICH, where(group="body"))
+
+
+def test_a_class_that_has_moved_is_refused_and_can_be_named():
+    moved = type("Block", (hk.Module,), {"__module__": "elsewhere"})
+    with pytest.raises(ValueError, match=r"pass the string 'tests\.models\.Block'"):
+        hka.mask(RICH, where(within=moved))
+    with pytest.raises(ValueError, match=r"tests\.models\.Block"):
+        hka.optim.layerwise_decay(RICH, 0.5, blocks=moved)
+    assert chosen(RICH, where(within="tests.models.Block")) == chosen(RICH, where(within=Block))
+    with pytest.raises(ValueError, match=r"Did you mean 'tests\.models\.Block'"):
+        hka.mask(RICH, where(within="tests.models.Blok"))
+
+
+@pytest.mark.parametrize("names", [("weight",), ("w", "bias"), ("scale",)])
+def test_a_name_given_to_tag_must_be_created_in_its_block(names):
+    def forward(x):
+        with hka.tag(*names, note=1):
+            x = layer(x)
+        return hk.LayerNorm(-1, True, True)(x)
+
+    with pytest.raises(ValueError, match=f"No parameter named '{names[-1]}'"):
+        describe(forward, X)
+
+
+def test_a_tag_may_be_entered_again_and_cover_a_later_call():
+    def forward(x):
+        shared = hk.Linear(3, name="shared")
+        with hka.tag("w", note="later"):
+            later = hk.Linear(3, name="later")
+        for _ in range(2):
+            with hka.tag("b", note="shared"):
+                x = hk.layer_stack(2)(layer)(shared(x))
+        return later(x)
+
+    assert chosen(describe(forward, X), where(note="later")) == {"later/w"}
+
+
+def test_a_weight_without_fan_axes_has_no_fan_to_read(aux):
+    tagged = hka.retag(aux, where(name="gate"), role="weight")
+    with pytest.raises(ValueError, match=r"~/gate.*fan_in_axes"):
+        hka.optim.scale_by(tagged, lambda info: 1 / info.fan_in if info.fan_in else 1)
+    assert "~/gate" in str(hka.summary(tagged))

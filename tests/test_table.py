@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 
 import chex
 import haiku as hk
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 import haiku_aux as hka
-from tests.models import KEY, assert_identical, flat, normal
+from tests.models import KEY, assert_identical, cases, flat, normal
 from tests.situations import BARE_RAISES, SITUATIONS
 
 X = normal(2, 3)
@@ -100,12 +101,30 @@ INITS = {
 }
 STACKS = {"layer_stack": (2,), "nested_stack": (2, 4), "remat_in_stack": (2,), "lifted_vmap": (4,)}
 HARD = ["around_plain", "around_cond", "around_remat", "around_layer_stack"]
-CELLS = [
-    *[(s, kind, "eager") for s in SITUATIONS for kind in ("all", "tuple_and_none")],
-    *[(s, kind, "eager") for s in HARD for kind in [*SINGLE, "array_and_object"]],
-    *[("around_plain", kind, how) for kind in KINDS for how in ("jit", "vmap", "pmap")],
-    *[(s, "all", "jit") for s in SITUATIONS if s != "around_plain"],
-]
+MODES = ["attach", "wrap"]
+ALL_CELLS = {
+    (*cell, mode)
+    for mode in MODES
+    for cell in [
+        *[(s, kind, "eager") for s in SITUATIONS for kind in ("all", "tuple_and_none")],
+        *[(s, kind, "eager") for s in HARD for kind in [*SINGLE, "array_and_object"]],
+        *[("around_plain", kind, how) for kind in KINDS for how in ("jit", "vmap", "pmap")],
+        *[(s, "all", "jit") for s in SITUATIONS],
+    ]
+}
+# The kind "all" holds every other, so these cells pair each situation with each kind and mode. Each
+# kind also runs alone, and under one JAX transformation.
+QUICK_CELLS = {
+    *[(s, "all", "eager", mode) for s in SITUATIONS for mode in MODES],
+    *zip(itertools.cycle(HARD), KINDS, itertools.repeat("eager"), itertools.cycle(MODES)),
+    *zip(
+        itertools.repeat("around_plain"),
+        KINDS,
+        itertools.cycle(["jit", "vmap", "pmap"]),
+        itertools.cycle(MODES),
+    ),
+    *[(s, "all", "jit", mode) for s, mode in zip(HARD, itertools.cycle(MODES))],
+}
 
 
 def model_of(situation, on=contextlib.nullcontext):
@@ -124,8 +143,9 @@ def oracle(situation, how):
     return params, state, how == "eager" and model.apply(params, state, KEY, X)
 
 
-@pytest.mark.parametrize("mode", ["attach", "wrap"])
-@pytest.mark.parametrize(("situation", "kind", "how"), sorted(CELLS))
+@pytest.mark.parametrize(
+    ("situation", "kind", "how", "mode"), cases(sorted(ALL_CELLS), quick=QUICK_CELLS)
+)
 def test_cell(situation, kind, how, mode):
     annotator, check = KINDS[kind]
     run, batch = INITS[how]
@@ -185,8 +205,8 @@ def test_info_fits_the_params_and_describe_agrees(situation):
     assert hka.describe(hka.wrap(model), X) == aux
 
 
-@pytest.mark.parametrize("mode", ["attach", "wrap"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("kind", cases(KINDS, quick=["all", "none", "numpy"]))
 def test_eval_shape_of_init(kind, mode):
     annotator = KINDS[kind][0]
     model = model_of("around_layer_stack", lambda: hka.attach(annotator))

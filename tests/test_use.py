@@ -4,18 +4,21 @@ import collections
 import functools
 import itertools
 import random
+import re
 import string
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import haiku_aux as hka
 from haiku_aux._info import infer
 from tests.catalogue import CALLS
 from tests.models import flat, normal, ordered
+from tests.research_models import RESEARCH_MODELS, Layer
 from tests.styles import STYLES, B, D, T, dense, p
 
 ARGS = normal(B, T, D), np.zeros((B, T), np.int32)
@@ -32,8 +35,12 @@ def facts(info):
 
 @functools.cache
 def verdicts(style):
+    return score(inferred(STYLES[style], *ARGS))
+
+
+def score(aux):
     result = {}
-    for info in ordered(inferred(STYLES[style], *ARGS)):
+    for info in ordered(aux):
         if info.source == "rule":
             continue
         name = info.name.partition(".")[0]
@@ -152,6 +159,66 @@ def test_a_multi_transform_needs_one_apply():
         hka.infer_from_use(aux, model, ARGS[0])
     one = hk.Transformed(model.init, model.apply[0])
     assert ordered(hka.infer_from_use(aux, one, ARGS[0]))[0].role == "weight"
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("name", RESEARCH_MODELS)
+def test_research_models_need_no_tag(name, stacked):
+    aux = inferred(functools.partial(RESEARCH_MODELS[name], stacked=stacked), ARGS[1])
+    assert set(score(aux).values()) <= {"right", "no weight"}
+    decay = flat(hka.mask(aux, hka.where(role="weight")))
+    assert decay == {path: "/weight" in path for path in flat(aux)}
+
+    ones = jax.tree.map(lambda info: np.ones(info.shape, "f4"), aux)
+    state = jax.eval_shape(hka.optim.muon(aux, 0.1, readout=None).init, ones)
+    momenta = flat(optax.tree.get(state.inner_states["muon"], "mu"))
+    assert {path: hasattr(leaf, "shape") for path, leaf in momenta.items()} == decay
+
+    tx = hka.optim.layerwise_decay(aux, 0.5, blocks=Layer)
+    rates = flat(tx.update(ones, tx.init(ones))[0])
+    for info in ordered(aux):
+        layers = (
+            [0, 1, 2]
+            if stacked
+            else [int(n or 0) for n in re.findall(r"^layer_?(\d?)/", info.path)]
+        )
+        if hka.where(within=Layer)(info):
+            assert np.unique(rates[info.path]).tolist() == [0.5 ** (3 - layer) for layer in layers]
+
+
+def test_a_gain_is_no_weight_but_may_be_a_norm():
+    aux = inferred(STYLES["layer_scale"], *ARGS)
+    for selector in hka.where(role=("weight", "embedding")), lambda info: info.role == "weight":
+        assert [p for p, chosen in flat(hka.mask(aux, selector)).items() if chosen] == [
+            "~/weight_0_1."
+        ]
+    with pytest.raises(ValueError, match=r"~/other\.a \(it multiplies activations"):
+        hka.mask(aux, hka.where(role="norm"))
+    assert hka.from_json(hka.to_json(aux)) == aux
+    assert "unknown (no weight)" in str(hka.summary(aux))
+
+
+@pytest.mark.parametrize(
+    ("style", "reason"),
+    [("unused", "it is unused"), ("stopped_by_an_operation", "the operation 'lu'")],
+)
+def test_the_error_says_why_a_role_stayed_unknown(style, reason):
+    with pytest.raises(ValueError, match=f"{reason}.* 64 elements") as error:
+        hka.mask(inferred(STYLES[style], *ARGS), hka.where(role="weight"))
+    assert "infer_from_use" not in str(error.value)
+
+
+@pytest.mark.parametrize("axis", [None, "batch"])
+def test_it_takes_the_arguments_of_an_apply_that_does_not_train(axis):
+    def forward(x, is_training):
+        norm = hk.BatchNorm(True, True, 0.9, cross_replica_axis=None if is_training else axis)
+        return hk.layer_stack(2)(lambda x: dense(hk.BatchNorm(True, True, 0.9)(x, is_training)))(
+            norm(dense(x), is_training=is_training)
+        )
+
+    model = hk.transform_with_state(forward)
+    aux = hka.infer_from_use(hka.describe(model, ARGS[0], True), model, ARGS[0], False)
+    assert set(score(aux).values()) == {"right"}
 
 
 if __name__ == "__main__":

@@ -102,13 +102,15 @@ def _get(next_getter: Callable[[Any], Any], value: object, context: hk.GetterCon
     state = current_state()
     if state:
         state.log.record_read(context.full_name)
-    if thread.state and thread.state.cache.lifted_stacks:
-        _notice_parallel_stacks(thread.state, param)
+    _notice_parallel_stacks(param)
     return next_getter(param)
 
 
-def _notice_parallel_stacks(state: HookState, param: object) -> None:
+def _notice_parallel_stacks(param: object) -> None:
     """The layers of a lifted stack run side by side if `vmap` hands them to the inner `apply`."""
+    state = thread.state
+    if not (state and state.cache.lifted_stacks):
+        return
     whole, mapped_axes = jax_internals.before_vmap(param)
     _, stacks = state.cache.lifted_stacks.get(id(whole), (None, ()))
     for stack in stacks[:mapped_axes]:
@@ -125,9 +127,14 @@ def _intercept(
     if context.method_name == "params_dict":  # It bypasses getters.
         return {path: unbox(leaf) for path, leaf in next_method(*args, **kwargs).items()}
     state, module = current_state(), context.module
+    is_lift = haiku_internals.is_lift(module) and context.method_name == "__call__"
     if not (state and hk.running_init()):
-        return next_method(*args, **kwargs)
-    if haiku_internals.is_lift(module) and context.method_name == "__call__":
+        result = next_method(*args, **kwargs)
+        if is_lift:  # An inner `layer_stack` gets its parameters here, before any getter does.
+            for param in jax.tree.leaves(result):
+                _notice_parallel_stacks(param)
+        return result
+    if is_lift:
         return _run_lift(state, module, functools.partial(next_method, *args, **kwargs))
 
     if state.under_wrap and context.method_name == "__init__":

@@ -13,9 +13,9 @@ from haiku_aux._dataflow.graph import Convolution
 from haiku_aux._dataflow.reading import ACTIVATION, Reading, anything
 from haiku_aux._dataflow.uses import read_uses
 from haiku_aux._dataflow.views import NO_AXES, Axes
-from haiku_aux._info.axes import CONVOLUTION, has_fan_axes
+from haiku_aux._info.axes import CONVOLUTION, REQUESTED_RANK, has_fan_axes
 from haiku_aux._info.lookup import require_infos, with_infos
-from haiku_aux._info.marks import with_mark
+from haiku_aux._info.marks import mark_data, with_mark
 from haiku_aux._info.record import KNOWN_ROLES, ROLES_WITH_FANS, Info, replace
 from haiku_aux._info.unknown_roles import WHY_UNKNOWN
 from haiku_aux._tree.paths import DictTree, Tree, from_keys
@@ -185,7 +185,10 @@ def _fill(param: Param, readings: Readings) -> Info:
     verdict = _verdict(readings[param])
     fan_in, fan_out = tuple(sorted(verdict.fan_in)), tuple(sorted(verdict.fan_out))
     stated = zip((info.fan_in_axes, info.fan_out_axes), (fan_in, fan_out))
-    if any(old and old != new for old, new in stated):
+    (layer_rank,) = mark_data(info, REQUESTED_RANK) or (len(info.shape),)
+    if len(fan_in + fan_out) > layer_rank:
+        verdict = anything("one of its axes holds several layers, and it is not clear which")
+    elif any(old and old != new for old, new in stated):
         verdict = anything("its use contradicts the fan axes that it was given")
     elif info.role in verdict.roles and fan_in:  # The user gave the role, and the use has the axes.
         return replace(info, fan_in_axes=fan_in, fan_out_axes=fan_out)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from haiku_aux._info.marks import mark_data
+from haiku_aux._info.marks import mark_data, with_mark
 from haiku_aux._info.record import Info, ModuleInfo, replace
 
 # The mark of a parameter whose first axis after the stack axes is depth too. Its data is the
@@ -13,6 +13,8 @@ OWN_DEPTH_AXIS = "own_depth_axis"
 # The mark of a hand-written convolution's kernel. Its data is the axis of the input channels,
 # counted from the end, and whether the convolution upsamples.
 CONVOLUTION = "convolution"
+# The mark of a parameter whose layout is lost. Its data is the rank that its module asked for.
+REQUESTED_RANK = "requested_rank"
 
 
 def with_stack_shape(info: Info, stack_shape: tuple[int, ...]) -> Info:
@@ -110,6 +112,8 @@ def without_layout(info: Info, shape: tuple[int, ...]) -> Info:
     """The record of an array whose axes cannot be told apart. Only a user's role still holds."""
     if info.source != "tag":
         info = replace(info, role="unknown", source=None)
+    if mark_data(info, REQUESTED_RANK) is None:
+        info = with_mark(info, REQUESTED_RANK, len(info.layer_shape))
     return replace(
         info,
         shape=shape,

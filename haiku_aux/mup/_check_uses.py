@@ -31,12 +31,12 @@ def check_uses(flow: Flow, pairs: dict[Key, Pair]) -> None:
         for use in param.uses:
             if not use.is_final or use.view.form is Form.STATISTIC or use.node.op == "output":
                 continue
-            if pair.growth.fan_in != 1:
-                _check_input_is_wide(pair, use, wide_values)
             if pair.base.role == "weight" and pair.growth.is_narrowing:
                 _check_divided_weight(pair, use)
             elif _is_readout(pair, use, flow):
                 _check_tied_readout(pair, use)
+            if pair.growth.fan_in != 1:
+                _check_input_is_wide(pair, use, wide_values)
 
 
 def _check_input_is_wide(pair: Pair, use: Use, wide_values: set[Value]) -> None:
@@ -66,7 +66,7 @@ def _check_divided_weight(pair: Pair, use: Use) -> None:
         )
     is_product = use.node.op == "contract"
     summed = use.view.along(sides_of(use.node, use.value).inputs) if is_product else None
-    if (use.view.lookup and not is_product) or (summed is not None and pair.ratio(summed) == 1):
+    if use.view.lookup or (summed is not None and pair.ratio(summed) == 1):
         raise ValueError(
             f"{path!r} is a readout, which muP divides by the growth, but it also serves as an "
             "input layer. Give it the role 'embedding' in `base`, with the fixed axis as "
