@@ -1,60 +1,64 @@
-"""Pre-trains on Python's reference manual, then fine-tunes on the source of `argparse`."""
+"""Teaches distilgpt2 the manner of a play by Shakespeare, with LoRA under pmap.
 
-import argparse
-import inspect
-from pydoc_data.topics import topics
+Usage: python examples/finetune.py [adapter.safetensors]. It needs the `hub` extra.
+"""
 
-import haiku as hk
+import pathlib
+import sys
+
+import gpt2
 import jax
 import numpy as np
 import optax
-from char_model import Block, batches, forward
+from tqdm import tqdm
 
 import haiku_aux as hka
+from haiku_aux import distributed
 
-model = hka.wrap(hk.without_apply_rng(hk.transform(forward)))
+STEPS, CONTEXT, PROMPT = 80, 64, "ROSALIND\tGood morrow, gentle"
+jax.config.update("jax_num_cpu_devices", 2)
+adapter_path = pathlib.Path(sys.argv[1] if len(sys.argv) > 1 else "adapter.safetensors")
+
+text = pathlib.Path(__file__).with_name("as_you_like_it.txt").read_text("utf-8")
+tokens = np.array(gpt2.tokenizer.encode(text).ids)
+rows = tokens[: len(tokens) // CONTEXT * CONTEXT].reshape(-1, CONTEXT)
+training, held_out = rows[:-16], rows[-16:]
+
+params = gpt2.restore().params
+tuned = hka.finetune(gpt2.model, gpt2.aux, lora=hka.where(role="weight"), rank=8)
+trainable, aux = hka.split(tuned.init(jax.random.key(0), params))
+print(f"Training {optax.tree.size(trainable):,} numbers beside {optax.tree.size(params):,} frozen.")
+tx = optax.adamw(optax.cosine_decay_schedule(2e-3, STEPS))
 
 
-def train(params, tx, data):
-    @jax.jit
-    def step(params, moments, batch):
-        loss, grads = jax.value_and_grad(model.apply)(params, batch)
-        updates, moments = tx.update(grads, moments, params)
-        return optax.apply_updates(params, updates), moments, loss
-
-    moments = tx.init(params)
-    for count, batch in enumerate(data, 1):
-        params, moments, loss = step(params, moments, batch)
-        if count % 100 == 0:
-            print(f"  step {count}  loss {loss:.3f}", flush=True)
-    return params
+@jax.jit
+def loss(trainable, params, rows):
+    logits = tuned.apply(trainable, params, rows[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
 
 
-prose, code = batches("\n".join(topics.values()), 400), inspect.getsource(argparse)
-cut = len(code) * 9 // 10
-held_out = batches(code[cut:], 1, size=256)[0]
+def step(state, params, rows):
+    trainable, moments = state
+    value, grads = jax.lax.pmean(jax.value_and_grad(loss)(trainable, params, rows), "batch")
+    updates, moments = tx.update(grads, moments, trainable)
+    return (optax.apply_updates(trainable, updates), moments), value
 
-params, aux = hka.split(hka.fast_init(model, jax.random.key(0), prose[0]))
-decay = hka.mask(aux, hka.where(role="weight"))
-print("Pre-training")
-params = train(params, optax.adamw(5e-3, weight_decay=0.1, mask=decay), prose)
 
-frozen = hka.where(role="embedding")
-by_depth = hka.optim.layerwise_decay(aux, 0.7, blocks=Block)
-adamw = optax.adamw(2e-3, weight_decay=0.1, mask=decay)
-tx = hka.optim.freeze(optax.chain(optax.clip_by_global_norm(1.0), adamw, by_depth), aux, frozen)
-print("Fine-tuning")
-tuned = train(params, tx, batches(code[:cut], 200))
+print(f"Held-out loss before: {loss(trainable, params, held_out):.3f}")
+step = jax.pmap(step, "batch", donate_argnums=0)
+state, frozen = distributed.replicate(((trainable, tx.init(trainable)), params))
+batches = np.random.default_rng(0).choice(training, (STEPS, jax.local_device_count(), 2))
+with tqdm(batches, unit="step") as progress:
+    for count, batch in enumerate(progress, 1):
+        state, value = step(state, frozen, batch)
+        progress.set_postfix(loss=f"{distributed.unreplicate(value):.3f}")
+        if count % 20 == 0:
+            trainable = distributed.unreplicate(state[0])
+            progress.write(
+                f"Held-out loss at step {count}: {loss(trainable, params, held_out):.3f}"
+            )
 
-# Read each rate back from the optimizer, and each change from the parameters.
-ones = optax.tree.ones_like(params)
-rates = hka.optim.freeze(optax.chain(optax.scale(2e-3), by_depth), aux, frozen)
-rates = rates.update(ones, rates.init(ones))[0]
-by_layer = lambda info, x: x.reshape(*info.stack_shape, -1)[..., 0].reshape(-1)
-rates = jax.tree.map(lambda i, x: " ".join(f"{abs(r):.2g}" for r in by_layer(i, x)), aux, rates)
-moved = jax.tree.map(lambda new, old: float(np.abs(new - old).max()), tuned, params)
-print("", hka.summary(aux, frozen=frozen, decay=decay, rate=rates, moved=moved), "", sep="\n")
-evaluate = jax.jit(model.apply)
-print(
-    f"Held-out loss: {evaluate(params, held_out):.3f} before, {evaluate(tuned, held_out):.3f} after"
-)
+hka.save(adapter_path, distributed.unreplicate(state[0]), aux)
+print(f"Saved {adapter_path}, of {adapter_path.stat().st_size / 1e6:.1f} MB.\n")
+merged = tuned.merge(hka.restore(adapter_path, tuned.aux).params, params)
+print(gpt2.continue_text(merged, PROMPT))

@@ -11,11 +11,13 @@ from haiku_aux._checkpoint.restore import restore
 from haiku_aux._dataflow.infer import infer_from_use
 from haiku_aux._errors import OrderingError
 from haiku_aux._fast.init import fast_init
+from haiku_aux._finetune.model import finetune
 from haiku_aux._info.compatible import assert_compatible
 from haiku_aux._info.complete import wrap
 from haiku_aux._info.describe import describe
 from haiku_aux._info.infer import infer, register, tag
 from haiku_aux._info.record import Info
+from haiku_aux._norms import norms
 from haiku_aux._select.masks import mask, retag
 from haiku_aux._select.selectors import where
 from haiku_aux._summary import summary
@@ -34,6 +36,7 @@ __all__ = [
     "distributed",
     "export",
     "fast_init",
+    "finetune",
     "from_json",
     "infer",
     "infer_from_use",
@@ -42,6 +45,7 @@ __all__ = [
     "mask",
     "merge",
     "mup",
+    "norms",
     "optim",
     "pack",
     "register",

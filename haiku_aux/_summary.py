@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 from tabulate import tabulate
 
 from haiku_aux._info.axes import has_fan_axes
@@ -15,6 +17,7 @@ from haiku_aux._select.selectors import Where
 from haiku_aux._tree.paths import Tree, by_key, check_same_paths, map_paths
 
 _HEADERS = ("path", "role", "shape", "fan in", "fan out", "size", "tags", "aux")
+_MOST_NUMBERS_SHOWN = 1000
 _ALIGNED_RIGHT = ("fan in", "fan out", "size", "parameters", "share")
 
 
@@ -64,7 +67,7 @@ def summary(aux: Tree, /, **columns: Callable[[Any], object] | Tree) -> Summary:
     """A table of the parameters in creation order, with totals by role.
 
     Each keyword adds a column: a function of the aux value, such as a `where`, or a tree like
-    `aux`, such as a mask. Stack axes are shown before an `x`.
+    `aux`, such as a mask or the result of `norms`. Stack axes are shown before an `x`.
 
     >>> aux = hka.describe(hk.transform(lambda x: hk.Linear(2)(x)), jnp.ones(3))
     >>> print(hka.summary(aux, decay=hka.where(role="weight")))
@@ -136,8 +139,16 @@ def _text(value: object) -> str:
     """The value on one line, with no character that a terminal would act on."""
     if value is None:
         return ""
+    if _is_array_of_floats(value):  # Such as the norms of a stack's layers.
+        return " ".join(f"{number:.4g}" for number in np.asarray(value, float).flat)
     text = f"{value:.4g}" if isinstance(value, float) else str(value)
     return text if text.isprintable() else repr(" ".join(text.split()))[1:-1]
+
+
+def _is_array_of_floats(value: object) -> bool:
+    if isinstance(value, jax.core.Tracer) or not isinstance(value, jax.Array | np.ndarray):
+        return False
+    return value.size <= _MOST_NUMBERS_SHOWN and jax.dtypes.issubdtype(value.dtype, np.floating)
 
 
 def _totals(infos: list[Info]) -> _Table:

@@ -16,9 +16,10 @@ import pytest
 import safetensors.numpy
 
 import haiku_aux as hka
-from tests.models import TOKENS, Block, assert_identical, build, flat, transformer
+from tests.models import TOKENS, Block, assert_identical, build, flat, like, transformer
 
 VERSION_1 = pathlib.Path(__file__).parent / "data" / "version_1.safetensors"
+VERSION_2 = VERSION_1.with_name("version_2.safetensors")
 ATOMS = [
     *(None, True, 0, 1, 10**30, 1.0, -0.0, 0.1, float("nan"), -float("inf"), 1j, b"\xff"),
     *("", "é名前🙂", "\ud800", "NaN", (), [], {}, {1, "a"}, frozenset([(1,)]), {"tuple": [1]}),
@@ -135,9 +136,9 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (10000, 10000))
 haiku_aux.save(sys.argv[1], {{"m": {{"w": numpy.ones(10000)}}}}, {{"m": {{"w": 0}}}})
 """
-    assert (
-        subprocess.run([sys.executable, "-c", script, path], capture_output=True).returncode == code
-    )
+    result = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
+    assert result.returncode == code
+    assert code != 1 or result.stderr.splitlines()[-1].startswith("OSError")
     assert hka.load(path)[1] == one("old")
     assert code != 1 or list(path.parent.iterdir()) == [path]
 
@@ -197,6 +198,52 @@ def test_format_version_1_still_opens():
     )
     assert hka.where(module=hk.Linear, within=hk.Sequential)(info)
     same(aux["~"]["all"], ATOMS)
+
+
+def test_format_version_2_still_opens():
+    params, aux = hka.load(VERSION_2)
+    assert_identical(params["s/linear"]["w"], jnp.arange(8, dtype=jnp.bfloat16).reshape(2, 2, 2))
+    info, rate = aux["s/linear"]["w"]
+    assert (info.role, info.fan_in_axes, info.stack_kinds) == ("weight", (1,), ("sequential",))
+    assert (info.tags, rate) == ({"a": (1, True)}, 0.5)
+    assert ("random_initializer", (0, info.init)) in info.marks
+    assert "weight" in aux["~"]["gate"].ruled_out
+    same(aux["~"]["all"], ATOMS)
+    same(hka.load_state(VERSION_2), {"~": {"count": jnp.int32(3), "table": np.arange(400.0)}})
+    with pytest.raises(ValueError, match="holds no state"):
+        hka.load_state(VERSION_1)
+
+
+def test_no_flipped_bit_changes_what_is_loaded(path):
+    model = hk.transform(lambda x: hk.Linear(2)(x))
+    aux = hka.describe(model, jnp.ones(2))
+    hka.save(path, like(aux), aux, state={"m": {"large": np.arange(260, dtype=np.int32)}})
+    whole, rng = path.read_bytes(), random.Random(0)
+    read = lambda: (*hka.load(path), hka.load_state(path))
+    expected, noticed = read(), 0
+    for position in range(len(whole)):
+        damaged = bytearray(whole)
+        damaged[position] ^= 1 << rng.randrange(8)
+        path.write_bytes(damaged)
+        try:
+            same(read(), expected)
+        except ValueError as error:
+            assert path.name in str(error)
+            noticed += 1
+    assert noticed > len(whole) - 8  # The header ends in padding.
+
+
+def test_a_misspelt_role_is_noticed_without_a_checksum(path):
+    path.write_bytes(VERSION_1.read_bytes().replace(b"weight", b"weighu"))
+    with pytest.raises(ValueError, match=r"damaged.*weighu"):
+        hka.load(path)
+
+
+def test_what_was_saved_fits_its_aux_after_a_cast(path):
+    aux = hka.describe(hk.transform(lambda x: hk.Linear(2)(x)), jnp.ones(2))
+    hka.save(path, jax.tree.map(lambda x: x.astype(jnp.bfloat16), like(aux)), aux)
+    assert hka.load(path)[1]["linear"]["w"].dtype == jnp.bfloat16
+    hka.assert_compatible(*hka.load(path))
 
 
 def test_assert_compatible():

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import haiku_aux as hka
 from haiku_aux import distributed, optim, where
 from tests.models import KEY, TOKENS, assert_identical, build, describe, flat, transformer
-from tests.training import HEAD, MODEL, OPTIMIZERS, X, step_of, train
+from tests.training import HEAD, IN_TWO_PROCESSES, MODEL, OPTIMIZERS, X, step_of, train
 
 MESHES = pytest.mark.parametrize(
     "make_mesh",
@@ -51,7 +51,7 @@ def test_two_processes_give_the_losses_of_one_device(tmp_path):
             process.wait()
     for i in range(2):
         results = json.loads((tmp_path / str(i)).read_text())
-        for name in OPTIMIZERS:
+        for name in IN_TWO_PROCESSES:
             np.testing.assert_allclose(results[name], on_one_device(name), rtol=1e-4)
 
 

@@ -13,6 +13,7 @@ from haiku_aux import distributed, optim, where
 
 X = np.random.default_rng(0).normal(size=(16, 8)).astype(np.float32)
 HEAD = where(path="head/*")
+RULES = [optax.adamw, optax.lamb, optax.adafactor, optax.contrib.schedule_free_sgd]
 OPTIMIZERS = {
     "per_parameter": lambda aux: optim.per_parameter(
         aux, lambda i: optax.lamb(0.1 / (1 + i.order))
@@ -22,8 +23,17 @@ OPTIMIZERS = {
     ),
     "freeze": lambda aux: optim.freeze(optax.adamw(0.01), aux, HEAD),
     "layerwise_decay": lambda aux: optax.chain(optax.adam(0.01), optim.layerwise_decay(aux, 0.5)),
-    "muon": lambda aux: optim.muon(aux, 0.02, readout=HEAD),
+    "muon": lambda aux, **axis: optim.muon(aux, 0.02, readout=HEAD, **axis),
 }
+# Under `pmap`, these are given its axis.
+DIVIDED = {
+    "divided_muon": OPTIMIZERS["muon"],
+    "divided_rules": lambda aux, **axis: optim.per_parameter(
+        aux, lambda info: RULES[info.order % len(RULES)](0.01), **axis
+    ),
+}
+OPTIMIZERS |= DIVIDED
+IN_TWO_PROCESSES = ["freeze", *DIVIDED]
 
 
 def forward(x):
@@ -48,7 +58,7 @@ def step_of(tx, axis=None):
 
 def train(name, parallel):
     params, aux = hka.split(MODEL.init(jax.random.key(0), X))
-    tx = OPTIMIZERS[name](aux)
+    tx = OPTIMIZERS[name](aux, **{"axis_name": "i"} if parallel and name in DIVIDED else {})
     state, step, x = (params, tx.init(params), hka.pack(aux)), jax.jit(step_of(tx)), X
     if parallel:
         state, step = (
@@ -57,7 +67,9 @@ def train(name, parallel):
         )
         x = X.reshape(jax.process_count(), jax.local_device_count(), -1, 8)[jax.process_index()]
     losses = []
-    for _ in range(4):
+    for count in range(4):
+        if parallel and count == 2:
+            state = distributed.replicate(distributed.unreplicate(state))
         state, loss = step(state, x)
         losses.append(float(distributed.unreplicate(loss) if parallel else loss))
     params, _, packed = distributed.unreplicate(state) if parallel else state
@@ -67,9 +79,9 @@ def train(name, parallel):
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 4)
+    jax.config.update("jax_num_cpu_devices", 2)
     address = f"127.0.0.1:{sys.argv[1]}"
     jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
-    result = json.dumps({name: train(name, parallel=True) for name in OPTIMIZERS})
+    result = json.dumps({name: train(name, parallel=True) for name in IN_TWO_PROCESSES})
     with open(sys.argv[3], "w") as file:
         file.write(result)

@@ -16,6 +16,7 @@ Params = dict[str, Any]
 Process = Callable[[core.Primitive, Sequence[Any], Params], Any]
 Handler = Callable[[Process, core.Primitive, Sequence[Any], Params], Any]
 
+UNNAMED_PMAP_AXIS = "_internal_pmap_axis_name"
 _KEEP_VALUES = ("convert_element_type", "sharding_constraint", "device_put", "copy")
 
 
@@ -182,3 +183,22 @@ def rejected_arguments(error: Exception) -> Iterator[object]:
     if "__jax_array__" in str(error):
         for frame, _ in traceback.walk_tb((error.__cause__ or error).__traceback__):
             yield from frame.f_locals.values()
+
+
+def run_equation(eqn: core.JaxprEqn, inputs: Sequence[object]) -> list[Any]:
+    """The results of one equation of a jaxpr."""
+    result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+    return result if eqn.primitive.multiple_results else [result]
+
+
+def scan_argument_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """How many arguments of a `scan` are fixed, and how many after those are carried."""
+
+    # JAX versions record these differently, but the ranks always tell.
+    def count_unsliced(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        shapes = [[getattr(var.aval, "shape", ()) for var in each] for each in (outer, inner)]
+        return sum(a == b for a, b in zip(*shapes))
+
+    body = getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"])
+    carried = count_unsliced(eqn.outvars, body.outvars)
+    return count_unsliced(eqn.invars, body.invars) - carried, carried

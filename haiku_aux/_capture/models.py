@@ -25,7 +25,7 @@ AnyModel = (
 Function = Callable[..., Any]
 Result = TypeVar("Result")
 
-_UNTRACEABLE = (
+UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
     jax.errors.TracerArrayConversionError,
@@ -137,7 +137,7 @@ def explaining_untraceable(alternative: str) -> Iterator[None]:
     """Surrounds the tracing of a whole model, and explains the errors of one that cannot be."""
     try:
         yield
-    except _UNTRACEABLE as error:
+    except UNTRACEABLE as error:
         raise ValueError(
             "This model reads the values of arrays in Python (see the error above), so it cannot "
             f"be traced. Keep sizes and flags as Python or NumPy values, or use {alternative}."

@@ -236,7 +236,7 @@ def _shown(index: Iterable[int]) -> str:
 
 
 def _check_cast(source: np.dtype | str, target: np.dtype) -> None:
-    """Integers where floats belong are quantized weights, and a cast would spoil them."""
+    """Raises unless a cast keeps the values. Integers where floats belong are quantized."""
     if isinstance(source, str):
         raise ValueError(
             f"it is a {source}. Convert it to a NumPy or JAX array of a usual dtype first"

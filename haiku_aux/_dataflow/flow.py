@@ -9,6 +9,7 @@ import haiku as hk
 import jax
 
 from haiku_aux._capture import models
+from haiku_aux._capture.batch_norm import batch_norm_arguments
 from haiku_aux._capture.models import AnyModel, Arguments
 from haiku_aux._dataflow.graph import Node, Value, dependents, link_uses
 from haiku_aux._dataflow.jaxpr_internals import GraphBuilder
@@ -127,14 +128,11 @@ def _batch_norm_in_training(
     context: hk.MethodContext,
 ) -> Any:
     """`hk.BatchNorm` creates its state only in training, but we have the arguments of `apply`."""
-    if context.orig_class is not hk.BatchNorm or context.method_name != "__call__":
+    arguments = batch_norm_arguments(args, kwargs, context)
+    if arguments is None:
         return next_method(*args, **kwargs)
-    if len(args) > 1:
-        args = (args[0], True, *args[2:])
-    else:
-        kwargs = {**kwargs, "is_training": True}
     with _on_one_replica(context.module):
-        return next_method(*args, **kwargs)
+        return next_method(**arguments | {"is_training": True})
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
+from haiku_aux._capture.jax_internals import scan_argument_counts
 from haiku_aux._dataflow.graph import Contraction, Convolution, Loop, Node, Value
 
 _COPIES = frozenset(
@@ -314,16 +315,15 @@ class GraphBuilder:
         return carry, results[len(carry) :]
 
     def _translate_scan(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        # JAX versions count the three kinds of argument differently, but the ranks always tell.
         body = _open(eqn.params["jaxpr"])
-        carried = sum(_shape(a) == _shape(b) for a, b in zip(eqn.outvars, body.outvars))
-        whole = sum(_shape(a) == _shape(b) for a, b in zip(eqn.invars, body.invars))
+        fixed_count, carried = scan_argument_counts(eqn)
+        whole = fixed_count + carried
         loop = Loop(is_reversed=eqn.params["reverse"])
         slices = [
             self._node("move", [x], [var], axis_map=_without(len(x.shape), [0]), loop=loop)[0]
             for x, var in zip(inputs[whole:], body.invars[whole:])
         ]
-        fixed, starts = inputs[: whole - carried], inputs[whole - carried : whole]
+        fixed, starts = inputs[:fixed_count], inputs[fixed_count:whole]
         carry, per_step = self._loop_body(loop, eqn.params["jaxpr"], fixed, starts, slices)
         stacked = zip(per_step, eqn.outvars[carried:])
         return carry + [self._node("join", [value], [var])[0] for value, var in stacked]

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from haiku_aux._info.marks import mark_data, with_mark
 from haiku_aux._info.record import Info, ModuleInfo, replace
 
@@ -15,6 +17,8 @@ OWN_DEPTH_AXIS = "own_depth_axis"
 CONVOLUTION = "convolution"
 # The mark of a parameter whose layout is lost. Its data is the rank that its module asked for.
 REQUESTED_RANK = "requested_rank"
+# The mark of an array that holds some layers of a stack. Its data is the index of each there.
+KEPT_LAYERS = "kept_layers"
 
 
 def with_stack_shape(info: Info, stack_shape: tuple[int, ...]) -> Info:
@@ -43,6 +47,23 @@ def slice_along_leading_axes(info: Info, count: int) -> Info:
     if count > len(info.stack_shape):
         info = replace(info, stack_shape=info.shape[:count])
     return with_stack_shape(info, info.stack_shape[count:])
+
+
+def with_only_layers(info: Info, chosen: np.ndarray) -> Info:
+    """The record of `array[chosen]`, reshaped so that it still has all its stack axes."""
+    indices = np.argwhere(chosen)
+    stack_shape = tuple(len(set(along_axis)) for along_axis in indices.T)
+    if math.prod(stack_shape) != len(indices):  # The layers do not form a grid.
+        stack_shape = (len(indices), *[1] * (chosen.ndim - 1))
+    info = with_stack_shape(info, stack_shape)
+    return with_mark(info, KEPT_LAYERS, *map(tuple, indices.tolist()))
+
+
+def indices_in_whole_stack(info: Info) -> list[tuple[int, ...]]:
+    """For each layer of the array, in order, its index in the stack that it came from."""
+    kept = mark_data(info, KEPT_LAYERS) or [()]
+    later_axes = info.stack_shape[len(kept[0]) :]
+    return [(*first, *rest) for first in kept for rest in np.ndindex(later_axes)]
 
 
 def with_own_depth_axis(info: Info) -> Info:

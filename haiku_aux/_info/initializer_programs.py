@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend import core
 from jax.typing import DTypeLike
 
-from haiku_aux._capture import haiku_internals
+from haiku_aux._capture import haiku_internals, jax_internals
 from haiku_aux._capture.initializer_runs import Initializer
 from haiku_aux._info import initializers
 from haiku_aux._info.record import Mark
@@ -94,8 +94,7 @@ class InitializerProgram:
 
         for eqn in self.jaxpr.eqns:
             inputs = [read(var, not _only_handles_keys(eqn)) for var in eqn.invars]
-            result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
-            values.update(zip(eqn.outvars, result if eqn.primitive.multiple_results else [result]))
+            values.update(zip(eqn.outvars, jax_internals.run_equation(eqn, inputs)))
         return read(self.jaxpr.outvars[0])
 
 

@@ -11,6 +11,8 @@ Recorder = Callable[[Context], Iterable[Mark]]
 Converter = Callable[[Info | None, Info | None], float]
 
 RETAGGED = "retagged"  # A mark that lists the fields which `retag` has set.
+# The mark of an array that is no parameter of the model, but goes into one, whose path is its data.
+DERIVED_FROM = "derived_from"
 
 _recorders: list[Recorder] = []
 _converters: list[Converter] = []

@@ -1,8 +1,11 @@
 """Applies selectors to whole trees: `mask` and `retag`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 from haiku_aux._errors import naming_parameter
 from haiku_aux._info.fields import with_fields
@@ -10,8 +13,16 @@ from haiku_aux._info.lookup import find_info, map_infos, require_infos
 from haiku_aux._info.marks import RETAGGED, mark_data, with_mark
 from haiku_aux._info.record import Info
 from haiku_aux._select.conditions import Condition
-from haiku_aux._select.selectors import Selector, as_where, pending_conditions, refuse_to_guess
+from haiku_aux._select.selectors import (
+    Selector,
+    as_where,
+    for_whole_parameter,
+    pending_conditions,
+    refuse_to_guess,
+)
 from haiku_aux._tree.paths import DictTree, DictTreeOf, Tree, items, map_paths
+
+LayerMask = DictTreeOf[bool | np.ndarray]  # An array where just some layers of a stack are chosen.
 
 
 def _check_conditions(conditions: Iterable[Condition], aux: Tree, about: str) -> None:
@@ -61,6 +72,14 @@ def mask(aux: Tree, where: Selector) -> DictTreeOf[bool]:
     >>> hka.mask(aux, hka.where(role="weight"))
     {'linear': {'w': True, 'b': False}}
     """
+    return _for_whole_parameters(where, _layer_mask(aux, where))
+
+
+def _for_whole_parameters(where: Selector, chosen: LayerMask) -> DictTreeOf[bool]:
+    return map_paths(functools.partial(for_whole_parameter, as_where(where)), chosen)
+
+
+def _layer_mask(aux: Tree, where: Selector) -> LayerMask:
     selector = as_where(where)
     infos: Tree
     if selector.needs_info():
@@ -86,9 +105,14 @@ def mask(aux: Tree, where: Selector) -> DictTreeOf[bool]:
 
 def select(aux: Tree, where: Selector) -> DictTreeOf[bool]:
     """A mask that must choose something, unless the selector is optional."""
+    return _for_whole_parameters(where, select_layers(aux, where))
+
+
+def select_layers(aux: Tree, where: Selector) -> LayerMask:
+    """`select`, for a job that can take part of a stack."""
     selector = as_where(where)
-    chosen = mask(aux, selector)
-    if not (any(value for _, value in items(chosen)) or selector.may_match_nothing()):
+    chosen = _layer_mask(aux, selector)
+    if all(value is False for _, value in items(chosen)) and not selector.may_match_nothing():
         raise ValueError(
             f"{selector!r} matches no parameter. `print(hka.summary(aux))` shows what there is."
         )

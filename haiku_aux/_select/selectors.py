@@ -12,9 +12,11 @@ import numpy as np
 from haiku_aux._info.lookup import infos_in, with_info
 from haiku_aux._info.record import KNOWN_ROLES, Info, replace
 from haiku_aux._info.unknown_roles import explain_unknown_roles
-from haiku_aux._select.conditions import KEYWORDS, Answer, Condition, field_condition, tag_condition
+from haiku_aux._select.conditions import KEYWORDS, Condition, field_condition, tag_condition
 
 Selector = Callable[[Any], Any]  # A `Where`, or any function from an aux value to a bool.
+# None if it depends on an unknown role, and an array if the layers of a stack differ.
+Answer = bool | np.ndarray | None
 OneOrMore = Any  # One value, or a tuple, list or set of alternatives.
 
 # Where a selector that is called on a single parameter leaves its conditions, to be checked later.
@@ -62,7 +64,7 @@ class Where(abc.ABC):
         answer = self.answer(value, info)
         if answer is None:
             refuse_to_guess(self, [info])
-        return answer
+        return for_whole_parameter(self, info.path, answer)
 
     def __and__(self, other: Selector) -> "Where":
         return _Combination("&", self, as_where(other))
@@ -122,7 +124,11 @@ class _Combination(Where):
         if left is decisive:
             return decisive
         right = self.right.answer(value, info)
-        return right if right is decisive or left is not None else None
+        if right is decisive:
+            return decisive
+        if left is None or right is None:
+            return None
+        return _simplified(left | right if self.sign == "|" else left & right)
 
     def parts(self) -> tuple[Where, ...]:
         return self.left, self.right
@@ -137,7 +143,7 @@ class _Not(Where):
 
     def answer(self, value: object, info: Info | None) -> Answer:
         answer = self.inner.answer(value, info)
-        return None if answer is None else not answer
+        return None if answer is None else answer ^ True
 
     def parts(self) -> tuple[Where, ...]:
         return (self.inner,)
@@ -173,26 +179,51 @@ class _Function(Where):
     function: Selector
 
     def answer(self, value: object, info: Info | None) -> Answer:
-        answer = self._ask(value)
+        answer = self._ask(value, info)
         if info is None or info.role != "unknown":
             return answer
         # We cannot see into a function, but we can ask it about each possible role in turn.
         guesses = [replace(info, role=role) for role in KNOWN_ROLES if role not in info.ruled_out]
         try:
-            answers = {self._ask(with_info(value, guess)) for guess in guesses}
+            answers = [self._ask(with_info(value, guess), guess) for guess in guesses]
         except (TypeError, IndexError, ValueError):  # It went on to the fans, which are unknown.
             return None
-        return answer if len(answers) == 1 else None
+        return answer if all(np.array_equal(each, answers[0]) for each in answers) else None
 
-    def _ask(self, value: object) -> bool:
+    def _ask(self, value: object, info: Info | None) -> bool | np.ndarray:
         answer = self.function(value)
-        is_bool_array = getattr(answer, "dtype", None) == np.bool_ and answer.shape == ()
-        if not (isinstance(answer, bool) or is_bool_array):
+        if isinstance(answer, bool):
+            return answer
+        if getattr(answer, "dtype", None) != np.bool_:
             raise TypeError(f"The selector {self!r} must return a bool, but gave {answer!r}.")
-        return bool(answer)
+        stack_shape = info.stack_shape if info else ()
+        if answer.shape not in ((), stack_shape):
+            raise TypeError(
+                f"The selector {self!r} must return a bool, or one for each layer of a stack, but "
+                f"gave the shape {answer.shape} where the stack axes are {stack_shape}. Limit it "
+                "to one stack, as in `where(path='stack/*') & function`."
+            )
+        return _simplified(np.asarray(answer))
 
     def __repr__(self) -> str:
         return getattr(self.function, "__name__", repr(self.function))
+
+
+def _simplified(answer: bool | np.ndarray) -> bool | np.ndarray:
+    """One bool, if all the layers agree."""
+    if isinstance(answer, bool):
+        return answer
+    return answer if answer.any() and not answer.all() else bool(answer.any())
+
+
+def for_whole_parameter(selector: Where, path: str, answer: bool | np.ndarray) -> bool:
+    """The answer, for a job that cannot treat the layers of a stack differently."""
+    if isinstance(answer, np.ndarray):
+        raise TypeError(
+            f"{selector!r} must return a bool here, but selects some layers of {path!r}. Only "
+            "`hka.finetune` and `hka.optim.freeze` take part of a stack."
+        )
+    return answer
 
 
 def as_where(selector: object) -> Where:

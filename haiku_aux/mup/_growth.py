@@ -10,7 +10,7 @@ import numpy as np
 from haiku_aux._capture.annotate import Context
 from haiku_aux._errors import listing
 from haiku_aux._info.lookup import in_creation_order, require_infos
-from haiku_aux._info.marks import mark_data, record_at_creation, with_mark
+from haiku_aux._info.marks import DERIVED_FROM, mark_data, record_at_creation, with_mark
 from haiku_aux._info.record import Info, Mark, replace
 from haiku_aux._info.tags import Tags
 from haiku_aux._tree.paths import DictTreeOf, Tree
@@ -98,7 +98,7 @@ def with_growth(info: Info, pair: Pair) -> Info:
 
 def is_under_mup(info: Info) -> bool:
     """Whether the record comes from a model that `mup.wrap` returned."""
-    return "mup_in" in info.tags
+    return "mup_in" in info.tags and mark_data(info, DERIVED_FROM) is None
 
 
 def require_mup_infos(aux: Tree) -> DictTreeOf[Info]:
@@ -108,7 +108,7 @@ def require_mup_infos(aux: Tree) -> DictTreeOf[Info]:
     if plain:
         raise ValueError(
             f"There are no muP multipliers for {listing(plain)}. Take the aux from the model that "
-            "`hka.mup.wrap` returns, at the base width too."
+            "`hka.mup.wrap` returns, at the base width too. muP has no rule for LoRA's factors."
         )
     return infos
 

@@ -13,7 +13,7 @@ import numpy as np
 from optax import GradientTransformationExtraArgs as Transformation
 
 from haiku_aux._errors import listing, suggestion
-from haiku_aux._info.axes import with_own_depth_axis
+from haiku_aux._info.axes import indices_in_whole_stack, with_own_depth_axis
 from haiku_aux._info.lookup import require_infos
 from haiku_aux._info.record import Info, ModuleInfo, class_name
 from haiku_aux._select.masks import map_user_function, select
@@ -157,9 +157,7 @@ def _positions(infos: dict[Key, Info], ranks: dict[Key, Rank]) -> dict[Key, list
             lowest = stack_ranks.get(stacks[:count], np.inf)
             stack_ranks[stacks[:count]] = min(lowest, float(np.min(ranks[key])))
 
-    def position(info: Info, rank: Rank, index: tuple[int, ...]) -> Position:
-        if isinstance(rank, np.ndarray):
-            return (rank[index],)
+    def position(info: Info, rank: float, index: tuple[int, ...]) -> Position:
         stacks = _sequential_stacks(info)
         kinds = info.stack_kinds
         layers = [i * _DIRECTIONS[kind] for i, kind in zip(index, kinds) if kind in _DIRECTIONS]
@@ -168,10 +166,12 @@ def _positions(infos: dict[Key, Info], ranks: dict[Key, Rank]) -> dict[Key, list
             steps += [stack_ranks[stacks[:count]], layer]
         return (*steps, rank)
 
-    return {
-        key: [position(info, ranks[key], index) for index in np.ndindex(info.stack_shape)]
-        for key, info in infos.items()
-    }
+    def positions(info: Info, rank: Rank) -> list[Position]:
+        if isinstance(rank, np.ndarray):
+            return [(each,) for each in rank.flat]
+        return [position(info, rank, index) for index in indices_in_whole_stack(info)]
+
+    return {key: positions(info, ranks[key]) for key, info in infos.items()}
 
 
 def _check_stack_kinds(infos: list[Info]) -> None:

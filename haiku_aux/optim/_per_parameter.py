@@ -1,29 +1,33 @@
 """`per_parameter`."""
 
-import functools
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import chex
-import jax
-import jax.numpy as jnp
 import optax
 from optax import GradientTransformationExtraArgs as Transformation
 
 from haiku_aux._info.lookup import find_info
 from haiku_aux._select.masks import map_user_function
-from haiku_aux._tree.paths import Tree, map_paths
+from haiku_aux._tree.paths import Tree, TreeOf, map_paths
+from haiku_aux.optim._divided import divided
 from haiku_aux.optim._guard import as_transformation, guarded, map_present
+from haiku_aux.optim._layers import LayerRule, for_whole_array
 from haiku_aux.optim._optax_internals import is_params_placeholder
 
 
-def per_parameter(aux: Tree, rule: Callable[[Any], optax.GradientTransformation]) -> Transformation:
+def per_parameter(
+    aux: Tree, rule: Callable[[Any], optax.GradientTransformation], *, axis_name: Hashable = None
+) -> Transformation:
     """Gives each parameter the transformation `rule(its aux)`, run on that parameter alone.
 
     Each layer of a stacked parameter is a parameter of its own, with its own random numbers.
     Whatever must see all the gradients at once, such as `clip_by_global_norm`, goes before this in
     an `optax.chain`.
+
+    With the `axis_name` of a `pmap` or `shard_map`, each device updates a share of the parameters
+    and holds only their state. The gradients must already be averaged, and the updates come back
+    whole. Move the state with `hka.distributed.replicate` and `unreplicate`.
 
     >>> tx = hka.optim.per_parameter({"m": {"a": 0.5, "b": 2.0}}, lambda rate: optax.sgd(rate))
     >>> ones = {"m": {"a": jnp.ones(()), "b": jnp.ones(())}}
@@ -31,14 +35,17 @@ def per_parameter(aux: Tree, rule: Callable[[Any], optax.GradientTransformation]
     {'m': {'a': -0.5, 'b': -2.0}}
     """
 
-    def for_whole_array(path: str, value: object, given: object) -> Transformation:
-        tx = as_transformation(given, f"The rule's result for {path!r}")
+    def layer_rule(path: str, value: object, given: object) -> LayerRule:
         info = find_info(path, value)
-        for size in reversed(info.stack_shape if info else ()):
-            tx = _over_layers(tx, size)
-        return _with_own_keys(tx, path)
+        tx = as_transformation(given, f"The rule's result for {path!r}")
+        return LayerRule(tx, info.stack_shape if info else ())
 
-    txs = map_paths(for_whole_array, aux, map_user_function(rule, aux))
+    return by_layer_rules(aux, map_paths(layer_rule, aux, map_user_function(rule, aux)), axis_name)
+
+
+def by_layer_rules(aux: Tree, rules: TreeOf[LayerRule], axis_name: Hashable) -> Transformation:
+    """`per_parameter`, with the rules as a tree."""
+    txs = map_paths(for_whole_array, rules)
 
     def init(params: Tree) -> optax.OptState:
         if is_params_placeholder(params):
@@ -60,54 +67,6 @@ def per_parameter(aux: Tree, rule: Callable[[Any], optax.GradientTransformation]
         pairs = map_present(update_one, updates, txs, *given)
         return map_present(lambda pair: pair[0], pairs), map_present(lambda pair: pair[1], pairs)
 
-    return guarded(aux, Transformation(init, update))
-
-
-def _over_layers(tx: Transformation, layers: int) -> Transformation:
-    """Runs `tx` on each slice along the first axis."""
-
-    def init_layer(param: chex.Array, index: chex.Array) -> optax.OptState:
-        return _fold_into_keys(tx.init(param), index)
-
-    def init(param: chex.Array) -> optax.OptState:
-        return jax.vmap(init_layer)(param, jnp.arange(layers))
-
-    def one_for_each_layer(leaf: chex.Array) -> chex.Array:
-        # `optax.tree.set` puts a single number where there was one for each layer.
-        return leaf if jnp.ndim(leaf) else jnp.broadcast_to(leaf, (layers,))
-
-    def update(
-        update: chex.Array, state: optax.OptState, param: chex.Array | None = None, **extra: object
-    ) -> tuple[chex.Array, optax.OptState]:
-        state = jax.tree.map(one_for_each_layer, state)
-        return jax.vmap(functools.partial(tx.update, **extra))(update, state, param)
-
-    return Transformation(init, update)
-
-
-def _with_own_keys(tx: Transformation, path: str) -> Transformation:
-    """A rule gives every parameter the same seed, and so would give them the same noise."""
-    seed = zlib.crc32(path.encode(errors="replace"))
-
-    def init(param: chex.Array) -> optax.OptState:
-        return _fold_into_keys(tx.init(param), seed)
-
-    return Transformation(init, tx.update)
-
-
-def _fold_into_keys(state: optax.OptState, number: chex.Numeric) -> optax.OptState:
-    """The state, with `number` folded into each PRNG key in it."""
-
-    def fold_into_array(keys: jax.Array) -> jax.Array:
-        return jnp.vectorize(lambda key: jax.random.fold_in(key, number))(keys)
-
-    def fold(leaf: Any) -> object:
-        dtype = getattr(leaf, "dtype", None)
-        if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
-            return fold_into_array(leaf)
-        is_old_style_key = dtype == jnp.uint32 and leaf.shape[-1:] == (2,)
-        if is_old_style_key:
-            return jax.random.key_data(fold_into_array(jax.random.wrap_key_data(leaf)))
-        return leaf
-
-    return jax.tree.map(fold, state)
+    if axis_name is None:
+        return guarded(aux, Transformation(init, update))
+    return guarded(aux, divided(rules, init, axis_name))

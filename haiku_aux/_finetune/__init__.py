@@ -1,0 +1,1 @@
+"""Training part of a model, or low-rank changes to it."""

@@ -1,0 +1,78 @@
+"""Runs a transformation on each layer of a parameter by itself."""
+
+import functools
+import zlib
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+from optax import GradientTransformationExtraArgs as Transformation
+
+
+class LayerRule(NamedTuple):
+    """The transformation for one layer of a parameter, and the axes that hold its layers."""
+
+    tx: Transformation
+    stack_shape: tuple[int, ...]
+
+
+def for_whole_array(path: str, rule: LayerRule) -> Transformation:
+    """The transformation for all the layers, each with its own random numbers."""
+    return _with_own_keys(over_layers(rule.tx, rule.stack_shape), path)
+
+
+def over_layers(tx: Transformation, stack_shape: tuple[int, ...]) -> Transformation:
+    """Runs `tx` on each slice along these leading axes."""
+    for size in reversed(stack_shape):
+        tx = _over_first_axis(tx, size)
+    return tx
+
+
+def _over_first_axis(tx: Transformation, layers: int) -> Transformation:
+    def init_layer(param: chex.Array, index: chex.Array) -> optax.OptState:
+        return _fold_into_keys(tx.init(param), index)
+
+    def init(param: chex.Array) -> optax.OptState:
+        return jax.vmap(init_layer)(param, jnp.arange(layers))
+
+    def one_for_each_layer(leaf: chex.Array) -> chex.Array:
+        # `optax.tree.set` puts a single number where there was one for each layer.
+        return leaf if jnp.ndim(leaf) else jnp.broadcast_to(leaf, (layers,))
+
+    def update(
+        update: chex.Array, state: optax.OptState, param: chex.Array | None = None, **extra: object
+    ) -> tuple[chex.Array, optax.OptState]:
+        state = jax.tree.map(one_for_each_layer, state)
+        return jax.vmap(functools.partial(tx.update, **extra))(update, state, param)
+
+    return Transformation(init, update)
+
+
+def _with_own_keys(tx: Transformation, path: str) -> Transformation:
+    """A rule gives every parameter the same seed, and so would give them the same noise."""
+    seed = zlib.crc32(path.encode(errors="replace"))
+
+    def init(param: chex.Array) -> optax.OptState:
+        return _fold_into_keys(tx.init(param), seed)
+
+    return Transformation(init, tx.update)
+
+
+def _fold_into_keys(state: optax.OptState, number: chex.Numeric) -> optax.OptState:
+    """The state, with `number` folded into each PRNG key in it."""
+
+    def fold_into_array(keys: jax.Array) -> jax.Array:
+        return jnp.vectorize(lambda key: jax.random.fold_in(key, number))(keys)
+
+    def fold(leaf: Any) -> object:
+        dtype = getattr(leaf, "dtype", None)
+        if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+            return fold_into_array(leaf)
+        is_old_style_key = dtype == jnp.uint32 and leaf.shape[-1:] == (2,)
+        if is_old_style_key:
+            return jax.random.key_data(fold_into_array(jax.random.wrap_key_data(leaf)))
+        return leaf
+
+    return jax.tree.map(fold, state)
