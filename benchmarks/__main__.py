@@ -8,7 +8,7 @@ import sys
 import jax
 from tabulate import tabulate
 
-JOBS = ["init", "describe", "step", "trees", "optimizers"]
+JOBS = ["divided", "lora", "step", "optimizers", "files", "init", "describe", "trees"]
 
 if unknown := set(sys.argv[1:]) - set(JOBS):
     sys.exit(f"No benchmark named {', '.join(unknown)}. Choose from: {', '.join(JOBS)}.")

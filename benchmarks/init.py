@@ -20,7 +20,7 @@ def rivals(name):
 
 
 def tables():
-    cold, warm = [], []
+    cold = []
     for name in models.NAMES:
         times = timing.cold(__name__, name, ["eager", "jit", "fast_init", "wrap"])
         ratios = {
@@ -29,18 +29,6 @@ def tables():
         }
         cold.append({"model": name, **timing.shown(times), **ratios})
     yield "First init in a fresh process", cold
-    for name in models.NAMES:
-        times = timing.warm(
-            {n: f for n, f in rivals(name).items() if n != "jit"}, 41 if name == "mlp" else 5
-        )
-        warm.append(
-            {
-                "model": name,
-                **timing.shown(times),
-                "wrap cost": timing.overhead(times, "wrap", "eager"),
-            }
-        )
-    yield "Later inits", warm
 
 
 if __name__ == "__main__":

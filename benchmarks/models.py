@@ -3,6 +3,7 @@
 import haiku as hk
 import jax
 import numpy as np
+import optax
 
 WIDTH, HEADS, VOCAB = 128, 4, 1000
 MLP_SIZES = [300, 100, 10]
@@ -11,11 +12,16 @@ NAMES = ["mlp", "resnet50", "24 blocks", "240 blocks", "24 stacked", "240 stacke
 
 class Block(hk.Module):
     def __call__(self, x):
+        width = x.shape[-1]
         init = hk.initializers.VarianceScaling()
         h = hk.LayerNorm(-1, True, True)(x)
-        x = x + hk.MultiHeadAttention(HEADS, WIDTH // HEADS, w_init=init)(h, h, h)
-        h = hk.Linear(4 * WIDTH)(hk.LayerNorm(-1, True, True)(x))
-        return x + hk.Linear(WIDTH)(jax.nn.gelu(h))
+        x = x + hk.MultiHeadAttention(HEADS, width // HEADS, w_init=init)(h, h, h)
+        h = hk.Linear(4 * width)(hk.LayerNorm(-1, True, True)(x))
+        return x + hk.Linear(width)(jax.nn.gelu(h))
+
+
+def adamw_setting(index):
+    return optax.adamw(1e-3 / (1 + index), b1=0.9 - index / 1000)
 
 
 def example(name):
@@ -30,7 +36,8 @@ def haiku(name):
             return hk.nets.MLP(MLP_SIZES)(x)
         if name == "resnet50":
             return hk.nets.ResNet50(1000)(x, is_training=True)
-        depth, x = int(name.split()[0]), hk.Embed(VOCAB, WIDTH)(x)
+        depth, width = int(name.split()[0]), int(name.partition(" of ")[2] or WIDTH)
+        x = hk.Embed(VOCAB, width)(x)
         if "stacked" in name:
             x = hk.layer_stack(depth)(lambda x: Block()(x))(x)
         else:

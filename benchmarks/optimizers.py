@@ -18,7 +18,7 @@ def by_hand(factors):
 def pairs(aux):
     """Each job, done by us and by its rival."""
     adamw, setting = optax.adamw(1e-3), lambda info: info.order % 50
-    tuned = lambda index: optax.adamw(1e-3 / (1 + index), b1=0.9 - index / 1000)
+    tuned = models.adamw_setting
     rate = lambda info: 1 / (1 + setting(info))
     modules = list(
         dict.fromkeys(i.module for i in sorted(jax.tree.leaves(aux), key=lambda i: i.order))
@@ -63,13 +63,10 @@ def compare(aux):
 
     def step_time(tx):
         # Each round gets new buffers, so that no rival keeps a lucky place in memory.
-        box = [jax.tree.map(jnp.copy, (grads, tx.init(grads)))]
-
-        def run():
-            box[0] = compiled[tx](box[0], grads)
-            return box[0]
-
-        return timing.warm({"step": run}, rounds=3, calls=3)["step"]
+        advance = timing.stepping(
+            compiled[tx], jax.tree.map(jnp.copy, (grads, tx.init(grads))), grads
+        )
+        return timing.warm({"step": advance}, rounds=3, calls=3)["step"]
 
     for job, txs in pairs(aux).items():
         named = dict(zip(("ours", "rival"), txs))

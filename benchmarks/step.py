@@ -37,13 +37,7 @@ def call(name, transform):
     step = transform(lambda state: state, donate_argnums=0)
 
     def stepper(state):
-        box = [step(jax.tree.map(jnp.copy, state))]
-
-        def run():
-            box[0] = step(box[0])
-            return box[0]
-
-        return run
+        return timing.stepping(step, step(jax.tree.map(jnp.copy, state)))
 
     count = len(jax.tree.leaves(params))
     times = timing.warm({n: stepper(s) for n, s in states.items()}, rounds=31, calls=4000 // count)

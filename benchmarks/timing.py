@@ -18,6 +18,12 @@ def seconds(function, calls=1):
     return (time.perf_counter() - start) / calls
 
 
+def timed(function):
+    """Its result, and the seconds that it took."""
+    start = time.perf_counter()
+    return function(), time.perf_counter() - start
+
+
 def medians(rivals, rounds):
     """The median of what each rival measures."""
     names, found = list(rivals), {name: [] for name in rivals}
@@ -68,3 +74,14 @@ def speedup(times, ours, rivals=None):
 
 def overhead(times, ours, rival):
     return f"{times[ours] / times[rival] - 1:+.0%}"
+
+
+def stepping(step, state, *args):
+    """A function that advances a state, which `step` takes first and may donate."""
+    box = [state]
+
+    def advance():
+        box[0] = step(box[0], *args)
+        return box[0]
+
+    return advance

@@ -1,6 +1,9 @@
 """Teaches distilgpt2 the manner of a play by Shakespeare, with LoRA under pmap.
 
 Usage: python examples/finetune.py [adapter.safetensors]. It needs the `hub` extra.
+
+The text is the first three acts of As You Like It, which is in the public domain. This copy comes
+from the Canterbury Corpus, with its tabs removed.
 """
 
 import pathlib
@@ -15,7 +18,7 @@ from tqdm import tqdm
 import haiku_aux as hka
 from haiku_aux import distributed
 
-STEPS, CONTEXT, PROMPT = 80, 64, "ROSALIND\tGood morrow, gentle"
+STEPS, CONTEXT, PROMPT = 80, 64, "ROSALIND: Good morrow, gentle"
 jax.config.update("jax_num_cpu_devices", 2)
 adapter_path = pathlib.Path(sys.argv[1] if len(sys.argv) > 1 else "adapter.safetensors")
 

@@ -57,7 +57,7 @@ RULES = {
 }
 
 aux = hka.describe(model, np.zeros((1, 1), np.int32))
-tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
 
 
 def restore():
@@ -84,5 +84,9 @@ def continue_text(params, prompt, length=40):
 if __name__ == "__main__":
     loaded = restore()
     print(loaded, end="\n\n")
-    prompt = sys.argv[1] if len(sys.argv) > 1 else "The best way to learn a new language is"
+    prompt = (
+        sys.argv[1]
+        if len(sys.argv) > 1
+        else "The capital of France is Paris, and the capital of Germany is"
+    )
     print(continue_text(loaded.params, prompt))

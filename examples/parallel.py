@@ -1,92 +1,68 @@
-"""Trains one unedited transformer by pmap, by FSDP and on a mesh; then saves and resumes it."""
+"""Trains with Muon under pmap: repeated on each device, divided, and resumed on fewer devices."""
 
 import pathlib
+import statistics
 import tempfile
+import time
 from pydoc_data.topics import topics
 
 import haiku as hk
 import jax
-import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from char_model import batches, forward
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import haiku_aux as hka
 from haiku_aux import distributed
 
-jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_num_cpu_devices", 4)
 devices = jax.devices("cpu")
 
 model = hka.wrap(hk.without_apply_rng(hk.transform(forward)))
-data = batches("\n".join(topics.values()), 20)
-aux = hka.describe(model, data[0])
-tx = optax.adamw(3e-3, mask=hka.mask(aux, hka.where(role="weight")))
+data = batches("\n".join(topics.values()), 20, size=4)
+params, aux = hka.split(hka.fast_init(model, jax.random.key(0), data[0]))
 
 
-def init():
-    params, _ = hka.split(model.init(jax.random.key(0), data[0]))
-    return params, tx.init(params)
+def optimizer(axis_name=None):
+    head = hka.where(path="head/*")
+    return hka.optim.muon(aux, 0.02, readout=head, adam_learning_rate=3e-3, axis_name=axis_name)
 
 
-def step(state, batch, axis=()):
-    params, moments = state
-    loss, grads = jax.lax.pmean(jax.value_and_grad(model.apply)(params, batch), axis)
-    updates, moments = tx.update(grads, moments, params)
-    return (optax.apply_updates(params, updates), moments), loss
+def train(name, tx, state, data, devices):
+    """Returns the state halfway. Nothing in here knows whether the optimizer is divided."""
 
+    def step(state, batch):
+        params, moments = state
+        loss, grads = jax.lax.pmean(jax.value_and_grad(model.apply)(params, batch), "batch")
+        updates, moments = tx.update(grads, moments, params)
+        return (optax.apply_updates(params, updates), moments), loss
 
-def train(step, state, data):
-    for batch in data:
+    step = jax.pmap(step, "batch", devices=devices)
+    state, seconds = distributed.replicate(state, devices), []
+    for count, batch in enumerate(data.reshape(len(data), len(devices), -1, data.shape[-1]), 1):
+        start = time.perf_counter()
         state, loss = jax.block_until_ready(step(state, batch))
-    return state, np.mean(loss)
+        seconds.append(time.perf_counter() - start)
+        if count == len(data) // 2:
+            halfway = distributed.unreplicate(state)
 
-
-def report(name, state, loss, copies=1):
-    leaves = jax.tree.leaves(state)
-    share = sum(x.addressable_shards[0].data.nbytes for x in leaves) / sum(x.nbytes for x in leaves)
-    print(f"{name:14} loss {loss:.4f}  one device holds {share * copies:.0%}", flush=True)
-
-
-def sharded(mesh, placed):
-    """`init` and `step`, with the parameters placed so and the moments beside them."""
-    both = (placed, distributed.optimizer_shardings(tx, aux, placed))
-    rows = NamedSharding(mesh, PartitionSpec("data"))
-    return (
-        jax.jit(init, out_shardings=both),
-        jax.jit(step, in_shardings=(both, rows), out_shardings=(both, None)),
+    megabytes = sum(x.nbytes for x in jax.tree.leaves(state[1])) / len(devices) / 1e6
+    print(
+        f"{name:8} on {len(devices)} devices: loss {distributed.unreplicate(loss):.4f}, "
+        f"a step takes {statistics.median(seconds) * 1000:.0f} ms, "
+        f"each device holds {megabytes:.2f} MB of optimizer state",
+        flush=True,
     )
+    return halfway
 
 
-parallel = jax.pmap(lambda state, batch: step(state, batch, "data"), "data", devices=devices)
-state = distributed.replicate(jax.jit(init)(), devices)
-report("pmap", *train(parallel, state, data.reshape(len(data), 8, -1, data.shape[-1])), copies=8)
+repeated, divided = optimizer(), optimizer(axis_name="batch")
+train("repeated", repeated, (params, repeated.init(params)), data, devices)
+start = params, divided.init(params)
+halfway = train("divided", divided, start, data, devices)
 
-mesh = Mesh(np.reshape(devices, (2, 4)), ("data", "model"))
-rules = {"heads": "model", "out": "model", "vocab": "model"}
-create, advance = sharded(mesh, distributed.shardings(aux, mesh, rules))
-report("data by model", *train(advance, create(), data))
-
-mesh = Mesh(devices, "data")
-create, advance = sharded(mesh, distributed.fsdp(aux, mesh, "data"))
-halfway, _ = train(advance, create(), data[:10])
-final, loss = train(advance, halfway, data[10:])
-report("FSDP", final, loss)
-
-with tempfile.TemporaryDirectory() as folder:
-    with ocp.CheckpointManager(pathlib.Path(folder, "run")) as manager:
-        text = ocp.args.JsonSave({"json": hka.to_json(aux)})
-        manager.save(10, args=ocp.args.Composite(state=ocp.args.StandardSave(halfway), aux=text))
-        manager.wait_until_finished()
-        target = ocp.args.StandardRestore(create.eval_shape())
-        saved = manager.restore(
-            10, args=ocp.args.Composite(state=target, aux=ocp.args.JsonRestore())
-        )
-    hka.assert_compatible(saved.state[0], hka.from_json(saved.aux["json"]))
-    resumed, loss = train(advance, saved.state, data[10:])
-    report("FSDP, resumed", resumed, loss)
-
-    hka.save(pathlib.Path(folder, "model.safetensors"), resumed[0], aux)
-    params, _ = hka.load(pathlib.Path(folder, "model.safetensors"))
-    same = jax.tree.all(jax.tree.map(np.array_equal, params, final[0]))
-    print(f"Resumed, saved and loaded parameters equal those of the unbroken run: {same}")
+with tempfile.TemporaryDirectory() as folder, ocp.StandardCheckpointer() as checkpointer:
+    checkpointer.save(pathlib.Path(folder, "halfway"), halfway)
+    checkpointer.wait_until_finished()
+    saved = checkpointer.restore(pathlib.Path(folder, "halfway"), start)
+train("resumed", divided, saved, data[len(data) // 2 :], devices[:2])

@@ -1,4 +1,4 @@
-"""Keeps statistics of each parameter's gradient as aux, in a pmapped train state."""
+"""Keeps statistics of each layer's gradient as aux, in a pmapped train state."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -17,19 +17,13 @@ jax.config.update("jax_num_cpu_devices", 4)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tracker:
-    owner: str = dataclasses.field(metadata={"static": True})
-    # What changes must be an array from the start. A Python number would be static.
+    info: hka.Info
+    # What changes must be an array from the start. In a stack, it has one value for each layer.
     steps: jax.Array
     total: jax.Array
-    peak: jax.Array
 
-    def observe(self, grad):
-        norm = jnp.linalg.norm(grad)
-        return Tracker(self.owner, self.steps + 1, self.total + norm, jnp.maximum(self.peak, norm))
-
-    def report(self):
-        mean = self.total / self.steps
-        return f"{self.owner}: {self.steps} steps, gradient norm {mean:.3f}, peak {self.peak:.3f}"
+    def observe(self, norm):
+        return Tracker(self.info, self.steps + 1, self.total + norm)
 
 
 class TrainState(NamedTuple):
@@ -39,19 +33,25 @@ class TrainState(NamedTuple):
 
 
 def forward(x):
-    with hka.attach(lambda ctx: Tracker(ctx.full_name, jnp.int32(0), jnp.zeros(()), jnp.zeros(()))):
-        return hk.nets.MLP([32, 1])(x)
+    x = hk.Linear(32, name="first")(x)
+    x = hk.layer_stack(3, name="stack")(lambda x: jnp.tanh(hk.Linear(32, False)(x)))(x)
+    return hk.Linear(1, False, name="head")(x)
 
 
-model, tx = hk.without_apply_rng(hk.transform(forward)), optax.adam(0.01)
+model = hka.wrap(
+    hk.without_apply_rng(hk.transform(forward)),
+    lambda ctx: Tracker(hka.infer(ctx), jnp.int32(0), jnp.zeros(())),
+)
+tx = optax.adam(0.01)
 
 
 def step(state, x):
     loss = lambda params: jnp.mean((model.apply(params, x) - jnp.sin(3 * x)) ** 2)
     grads = jax.lax.pmean(jax.grad(loss)(state.params), "batch")
     updates, moments = tx.update(grads, state.moments)
-    # With the gradients first, `tree.map` stops at each whole Tracker.
-    aux = jax.tree.map(lambda grad, tracker: tracker.observe(grad), grads, hka.unpack(state.aux))
+    aux = hka.unpack(state.aux)
+    # With the norms first, `tree.map` stops at each whole Tracker.
+    aux = jax.tree.map(lambda norm, tracker: tracker.observe(norm), hka.norms(grads, aux), aux)
     return TrainState(optax.apply_updates(state.params, updates), moments, hka.pack(aux))
 
 
@@ -62,6 +62,12 @@ step = jax.pmap(step, "batch")
 for x in batches:
     state = jax.block_until_ready(step(state, x))
 
-for trackers in hka.unpack(hka.distributed.unreplicate(state.aux)).values():
-    for tracker in trackers.values():
-        print(tracker.report())
+aux = hka.unpack(hka.distributed.unreplicate(state.aux))
+column = lambda function: jax.tree.map(lambda _, tracker: function(tracker), params, aux)
+print(
+    hka.summary(
+        column(lambda tracker: tracker.info),
+        seen=column(lambda tracker: f"{tracker.steps.max()} steps"),
+        mean_gradient_norm=column(lambda tracker: tracker.total / tracker.steps),
+    )
+)

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import haiku_aux as hka
 from haiku_aux import distributed, optim, where
-from tests.models import KEY, TOKENS, assert_identical, build, describe, flat, transformer
+from tests.models import KEY, TOKENS, assert_identical, cases, describe, flat, transformer
 from tests.training import HEAD, IN_TWO_PROCESSES, MODEL, OPTIMIZERS, X, step_of, train
 
 MESHES = pytest.mark.parametrize(
@@ -30,7 +31,7 @@ def on_one_device(name):
     return train(name, parallel=False)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", cases(OPTIMIZERS, quick=["layerwise_decay", "divided_muon"]))
 def test_pmap_gives_the_losses_of_one_device(name):
     expected = on_one_device(name)
     assert expected[3] < expected[0]
@@ -79,9 +80,10 @@ def share_of_one_device(tree):
 
 
 @MESHES
-@pytest.mark.parametrize("plan", ["fsdp", "rules"])
+@pytest.mark.parametrize("plan", cases(["fsdp", "rules"], quick=["fsdp"]))
 def test_a_model_is_created_sharded_and_trains(make_mesh, plan):
-    model, _, aux = build(transformer(width=128, depth=2, stacked=True), TOKENS)
+    model = hka.wrap(hk.without_apply_rng(hk.transform(transformer(128, depth=2, stacked=True))))
+    aux = hka.describe(model, TOKENS)
     if plan == "fsdp":
         placed = distributed.fsdp(aux, make_mesh((8,), ("data",)), "data")
     else:

@@ -6,7 +6,7 @@ import pytest
 
 import haiku_aux as hka
 from tests.catalogue import CALLS
-from tests.models import KEY, TOKENS, assert_identical, flat, normal, transformer
+from tests.models import KEY, TOKENS, assert_identical, cases, flat, normal, transformer
 from tests.situations import SITUATIONS, layer
 from tests.test_table import KINDS, X, model_of, oracle
 
@@ -21,7 +21,7 @@ def assert_same_result(actual, expected):
 
 @pytest.mark.parametrize(
     "situation",
-    sorted(s for s in SITUATIONS if not s.startswith("inside")),
+    cases(sorted(SITUATIONS), quick=[s for s in SITUATIONS if s.startswith("around")][::2]),
 )
 def test_every_situation_with_its_forward_value(situation):
     expected = oracle(situation, "eager")[:2]
@@ -73,7 +73,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", cases(MODELS, quick=["batch_norms", "data_dependent", "GRU"]))
 def test_bit_for_bit(name):
     forward, x = MODELS[name]
     model = hk.transform_with_state(forward)
@@ -137,9 +137,10 @@ def under_setting(setting, function):
 
 def changed_in_place(x):
     scale, step = np.ones(3, np.float32), np.array(1, np.float32)
+    product = lambda *args: jnp.ones(*args) * scale * step
     for index in range(3):
         hk.get_parameter(f"constant{index}", [3], init=INIT.Constant(scale))
-        hk.get_parameter(f"product{index}", [3], init=lambda *args: jnp.ones(*args) * scale * step)
+        hk.get_parameter(f"product{index}", [3], init=product)
         scale *= 0.5
         step += 1
 

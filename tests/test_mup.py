@@ -12,6 +12,7 @@ from tests.models import (
     KEY,
     TOKENS,
     assert_identical,
+    cases,
     flat,
     hand_stack,
     like,
@@ -145,14 +146,13 @@ def loss(logits):
 
 def families(*quick):
     """All the families, of which `make test` runs just these."""
-    cases = [pytest.param(f, marks=[] if f in quick else pytest.mark.exhaustive) for f in FAMILIES]
-    return pytest.mark.parametrize("family", cases)
+    return pytest.mark.parametrize("family", cases(FAMILIES, quick))
 
 
 CHECK = {"widths": [16, 256], "steps": 4, "seeds": 3}
 
 
-@families("lstm", "gru", "two_readouts", "by_hand", "transformer")
+@families("lstm", "by_hand")
 def test_coordinates_are_flat(family):
     build, x = lambda width: under_mup(family, 16, width), FAMILIES[family][1]
     check = mup.coord_check(build, lambda aux: mup.adam(aux, 0.01), loss, x, **CHECK)
@@ -221,7 +221,7 @@ REFERENCE = {
 }
 
 
-@pytest.mark.parametrize("conv", [hk.Conv1D, hk.Conv1DTranspose])
+@pytest.mark.parametrize("conv", cases([hk.Conv1D, hk.Conv1DTranspose], [hk.Conv1DTranspose]))
 def test_factors_are_those_of_the_reference_package(conv):
     def make(a, b):
         def forward(ids):
@@ -310,7 +310,7 @@ def assert_mup_deviations(make, hidden):
     assert wide == pytest.approx(expected, rel=0.06)
 
 
-@pytest.mark.parametrize("name", INITIALIZERS)
+@pytest.mark.parametrize("name", cases(INITIALIZERS, quick=list(INITIALIZERS)[::3]))
 def test_initial_deviations(name):
     assert_mup_deviations(lambda width: mlp(width, INITIALIZERS[name](width)), hidden="linear_1")
 
@@ -642,7 +642,9 @@ def test_a_head_that_also_embeds_is_refused():
         describe_wide(make, x=TOKENS)
 
 
-@pytest.mark.parametrize("family", ["mlp", "transformer", "tied", "by_hand"])
+@pytest.mark.parametrize(
+    "family", cases(["mlp", "transformer", "tied", "by_hand"], ["tied", "mlp"])
+)
 def test_folded_parameters_give_the_same_output_in_the_plain_model(family):
     make, x, _ = FAMILIES[family]
     model = under_mup(family, 8, 32)
@@ -655,7 +657,7 @@ def test_folded_parameters_give_the_same_output_in_the_plain_model(family):
 
 def test_fold_says_why_it_cannot():
     aux = hka.describe(under_mup("two_readouts", 8, 32), TOKENS)
-    with pytest.raises(ValueError, match="the readout in '~'.*Serve with"):
+    with pytest.raises(ValueError, match=r"the readout in '~'.*Serve with"):
         mup.fold(like(aux), aux)
     plain = hka.describe(mlp(8), X)
     with pytest.raises(ValueError, match="no muP multipliers"):

@@ -24,6 +24,7 @@ from tests.models import (
     Block,
     Calls,
     build,
+    cases,
     describe,
     flat,
     hand_stack,
@@ -129,7 +130,7 @@ STACKS = {
 
 
 @pytest.mark.parametrize("module", [hk.Linear, lambda n: hk.Conv1DTranspose(n, 3)])
-@pytest.mark.parametrize("kind", STACKS)
+@pytest.mark.parametrize("kind", cases(STACKS, quick=list(STACKS)[1::3]))
 def test_fan_axes_in_stacks(kind, module):
     stack, stack_shape = STACKS[kind]
     # Each layer writes only channel 0, from all three channels, all of which it passes on.

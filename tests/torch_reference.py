@@ -1,6 +1,6 @@
-"""Records what PyTorch's layers compute, for `test_layouts.py`. It needs `torch`, so no test runs it.
+"""Records what PyTorch's layers compute, for `test_layouts.py`.
 
-Usage: python tests/torch_reference.py
+Usage: python tests/torch_reference.py. It needs `torch`, so no test runs it.
 """
 
 import pathlib

@@ -2,9 +2,8 @@
 
 import dataclasses
 import difflib
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 _NUMBER = re.compile(r"(?<![A-Za-z])\d+")
 _LINES_WITH_HINTS = 40  # For each heading. The search for near names is slow for long lists.
@@ -17,7 +16,7 @@ class _Line:
     name: str
     detail: str
     candidates: Shapes
-    size: int | None
+    fits: Callable[[str], bool]
     others: int = 0  # How many more there are that differ from it in numbers alone.
 
 
@@ -33,16 +32,16 @@ class Faults:
         name: str,
         detail: str,
         candidates: Shapes | None = None,
-        size: int | None = None,
+        fits: Callable[[str], bool] = lambda _: True,
     ) -> None:
-        """The line also names the nearest of `candidates`, preferring those of this size."""
+        """The line also names the nearest of `candidates`, preferring those that fit."""
         lines = self._lines.setdefault(heading, {})
         shapes = re.findall(r"\([\d, ]*\)", detail)
         kind = _without_numbers(name), _without_numbers(detail) + "".join(shapes)
         if kind in lines:
             lines[kind].others += 1
         else:
-            lines[kind] = _Line(name, detail, candidates or {}, size)
+            lines[kind] = _Line(name, detail, candidates or {}, fits)
 
     def raise_if_any(self) -> None:
         """Raises a ValueError with all of them."""
@@ -74,11 +73,7 @@ def _nearest(line: _Line) -> str:
     own_words = _words(line.name)
 
     def closeness(name: str) -> float:
-        shape = line.candidates[name]
-        fits = line.size in (math.prod(shape), math.prod(shape[1:]) if len(shape) > 1 else None)
-        return difflib.SequenceMatcher(None, own_words, _words(name)).ratio() + 0.3 * bool(
-            fits and line.size
-        )
+        return line.fits(name) + difflib.SequenceMatcher(None, own_words, _words(name)).ratio()
 
     best = max(one_of_each.values(), key=closeness, default=None)
     return "" if best is None else f"; nearest: {best} {line.candidates[best]}"

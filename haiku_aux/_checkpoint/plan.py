@@ -3,8 +3,8 @@
 import collections
 import dataclasses
 import fnmatch
+import functools
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -176,13 +176,19 @@ class Planner:
     def _report_names(self, strays: dict[str, str], missing: list[str]) -> None:
         stray_shapes = {name: self.source.tensors[name].shape for name in strays}
         missing_shapes = {path: self.targets[path].shape for path in missing}
+
+        def could_fill(name: str, path: str) -> bool:
+            info = self.targets[path]
+            sizes = [sorted(layouts.without_ones(s)) for s in (info.shape, info.layer_shape)]
+            return sorted(layouts.without_ones(stray_shapes[name])) in sizes
+
         for path in missing:
             self.faults.add(
                 "Nothing fills these parameters. Add a rule, or select them with `fresh`",
                 path,
                 str(missing_shapes[path]),
                 candidates=stray_shapes,
-                size=math.prod(self.targets[path].layer_shape),
+                fits=functools.partial(could_fill, path=path),
             )
         for name, reason in strays.items():
             self.faults.add(
@@ -190,7 +196,7 @@ class Planner:
                 name,
                 f"{stray_shapes[name]}: {reason}",
                 candidates=missing_shapes,
-                size=math.prod(stray_shapes[name]),
+                fits=functools.partial(could_fill, name),
             )
 
     def _check_filled_once(self, info: Info, claims: list[tuple[Index, str]]) -> None:

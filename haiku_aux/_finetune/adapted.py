@@ -2,9 +2,10 @@
 
 import dataclasses
 import itertools
+import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,25 @@ import numpy as np
 
 Shape = tuple[int, ...]
 Labels = list[int]  # One for each axis, as `jnp.einsum` takes them.
+
+_RANK = -1  # The label of the axis between the factors.
+
+
+class Operand(NamedTuple):
+    """An array in an einsum."""
+
+    array: jax.Array
+    labels: Labels
+
+    def spread(self, labels: Labels) -> jax.Array:
+        """The array with an axis of size 1 for each of these labels that it lacks."""
+        absent = [axis for axis, label in enumerate(labels) if label not in self.labels]
+        return jnp.expand_dims(self.array, absent)
+
+
+def _contract(left: Operand, right: Operand, wanted: Labels, **options: Any) -> Operand:
+    labels = [label for label in wanted if label in left.labels + right.labels]
+    return Operand(jnp.einsum(*left, *right, labels, **options), labels)
 
 
 @jax.tree_util.register_dataclass
@@ -39,24 +59,33 @@ class Adapted:
     def merged(self) -> jax.Array:
         """The sum as one array."""
         labels = list(range(self.base.ndim))
-        change = self.contract_change(labels, [], labels, self.base.shape)
-        total = (self.base.astype(change.dtype) + change).astype(self.base.dtype)
+        change = _contract(*self._factors(labels), labels)
+        total = (self.base.astype(change.array.dtype) + change.spread(labels)).astype(
+            self.base.dtype
+        )
         return dataclasses.replace(self, base=total).cast_base()
 
-    def contract_change(
-        self, own: Labels, others: Sequence[object], result: Labels, shape: Shape, **options: Any
+    def change_to_product(
+        self, labels: Labels, other: Operand, result: Labels, **options: Any
     ) -> jax.Array:
-        """An einsum of the second term with `others`, which are arrays and their labels."""
-        rank_label = -1
-        operands = list(others)
-        for factor in (self.a, self.b):
-            long_axes = [axis for axis, size in enumerate(factor.shape[:-1]) if size != 1]
-            squeezed = factor.reshape(*[factor.shape[axis] for axis in long_axes], factor.shape[-1])
-            operands += [squeezed, [*[own[axis] for axis in long_axes], rank_label]]
-        present = {label for labels in operands[1::2] for label in labels}  # type: ignore[attr-defined]
-        product = jnp.einsum(*operands, [label for label in result if label in present], **options)
-        absent = [axis for axis, label in enumerate(result) if label not in present]
-        return jnp.broadcast_to(jnp.expand_dims(product, absent), shape)
+        """What the second term adds to an einsum with `other`, as `(x @ A) @ B`."""
+
+        def summed_size(factor: Operand) -> int:
+            sizes = zip(factor.labels, factor.array.shape)
+            return math.prod(size for label, size in sizes if label not in result)
+
+        first, second = sorted(self._factors(labels), key=summed_size, reverse=True)
+        still_needed = [label for label in result + second.labels if label != _RANK]
+        narrow = _contract(other, first, [*dict.fromkeys(still_needed), _RANK], **options)
+        return _contract(narrow, second, result, **options).spread(result)
+
+    def _factors(self, labels: Labels) -> tuple[Operand, Operand]:
+        def without_short_axes(factor: jax.Array) -> Operand:
+            short = [axis for axis, size in enumerate(factor.shape[:-1]) if size == 1]
+            kept = [label for axis, label in enumerate(labels) if axis not in short]
+            return Operand(factor.squeeze(short), [*kept, _RANK])
+
+        return without_short_axes(self.a), without_short_axes(self.b)
 
     def moved(
         self, base: jax.Array, move_factor: Callable[[jax.Array], jax.Array | None]

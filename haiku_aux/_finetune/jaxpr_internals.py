@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from haiku_aux._capture.jax_internals import run_equation, scan_argument_counts
-from haiku_aux._finetune.adapted import Adapted, merged, reshaped_factor
+from haiku_aux._finetune.adapted import Adapted, Operand, merged, reshaped_factor
 from haiku_aux._tree.paths import Key
 
 Value = Any  # An array, or an `Adapted`.
@@ -88,8 +88,7 @@ def _dot_general(eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
     weight = weight.moved(base, lambda factor: factor.astype(base.dtype))
     own, others = (right, left) if side else (left, right)
     options = {"precision": eqn.params["precision"], "preferred_element_type": product.dtype}
-    change = weight.contract_change(own, [other, others], result, product.shape, **options)
-    return [product + change]
+    return [product + weight.change_to_product(own, Operand(other, others), result, **options)]
 
 
 # Operations that leave the values as they are.
