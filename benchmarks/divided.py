@@ -28,13 +28,13 @@ def nbytes(tree):
 
 def optimizer_step(tx, state, grads):
     params, moments = state
-    updates, moments = tx.update(grads, moments, params)
+    updates, moments = tx.update(jax.lax.pmean(grads, "i"), moments, params)
     return optax.apply_updates(params, updates), moments
 
 
 def training_step(tx, model, state, model_state, x):
     loss = lambda params: (model.apply(params, model_state, None, x)[0] ** 2).mean()
-    return optimizer_step(tx, state, jax.lax.pmean(jax.grad(loss)(state[0]), "i"))
+    return optimizer_step(tx, state, jax.grad(loss)(state[0]))
 
 
 def compare(name, optimizer):
@@ -64,13 +64,16 @@ def compare(name, optimizer):
         return compiling, timing.warm(steps, rounds=3 if name == "resnet50" else 9)
 
     compiling, alone = run(lambda tx: functools.partial(optimizer_step, tx), grads)
-    _, whole = run(lambda tx: functools.partial(training_step, tx, model), model_state, x)
+    whole_compiling, whole = run(
+        lambda tx: functools.partial(training_step, tx, model), model_state, x
+    )
     return {
         **timing.shown(alone),
         "speed-up": timing.speedup(alone, "divided"),
         "whole step": timing.speedup(whole, "divided"),
         "state": f"{sizes['divided'] / sizes['repeated']:.2f}",
         "compile": f"{compiling['divided'] / compiling['repeated']:.2f}x",
+        "compile, whole step": f"{whole_compiling['divided'] / whole_compiling['repeated']:.2f}x",
         "updates": f"{nbytes(params) / 1e6:.0f} MB",
     }
 

@@ -1,6 +1,7 @@
 """Work on whole trees, and how it grows with their size."""
 
 import dataclasses
+import gc
 import pathlib
 import tempfile
 import tracemalloc
@@ -62,9 +63,14 @@ def growth(folder):
     small, large = jobs(2_000, folder / "small"), jobs(20_000, folder / "large")
     for name in small:
         pair = {"2,000": small[name], "20,000": large[name]}
-        times = timing.warm({size: lambda f=f: f() is None for size, f in pair.items()}, rounds=5)
+        calls = {size: lambda f=f: f() is None for size, f in pair.items()}
+        times = timing.warm(calls, rounds=3)
+        gc.disable()
+        without_collector = timing.warm(calls, rounds=3)
+        gc.enable()
         ratios = {
             "time": times["20,000"] / times["2,000"],
+            "time, collector off": without_collector["20,000"] / without_collector["2,000"],
             "memory": peak(large[name]) / peak(small[name]),
         }
         yield {"job": name, **timing.shown(times), **{k: f"{v:.1f}x" for k, v in ratios.items()}}

@@ -25,6 +25,12 @@ def forward(x):
     return hk.Linear(2, False, name="head")(x)
 
 
+@pytest.fixture(autouse=True)
+def _small_rounds(monkeypatch):
+    """So that this small model has rounds of like pieces, as a real one does."""
+    monkeypatch.setattr("haiku_aux.optim._division._SMALLEST_ROUND", 64)
+
+
 AUX = describe(forward, normal(4, 3))
 PARAMS = like(AUX)
 HEAD = where(path="head/*")

@@ -224,3 +224,27 @@ def test_adafactors_column_moment_is_recognised():
     state = jax.eval_shape(optax.adafactor(min_dim_size_to_factor=2).init, X)
     leaves = jax.tree.leaves_with_path(state)
     assert [x.shape for path, x in leaves if optax_internals.is_column_moment(path)] == [(3,)]
+
+
+def test_the_name_of_an_unnamed_pmap_axis():
+    seen = []
+    look = lambda x: seen.extend(jax.sharding.get_abstract_mesh().manual_axes)
+    jax.eval_shape(jax.pmap(look), X)
+    assert seen == [jax_internals.UNNAMED_PMAP_AXIS]
+
+
+def test_a_value_is_made_to_vary_just_once():
+    def body(x):
+        return jax_internals.varying(jax_internals.varying(x, "i"), "i")
+
+    mesh, whole = jax.sharding.Mesh(jax.devices()[:2], "i"), jax.P()
+    with pytest.raises(ValueError, match="out_specs"):
+        jax.eval_shape(jax.shard_map(body, mesh=mesh, in_specs=whole, out_specs=whole), X)
+
+
+def test_the_arguments_of_a_scan_are_counted():
+    def loop(fixed, carry, xs):
+        return jax.lax.scan(lambda c, x: ((c[0] + fixed, c[1] + x), x), (carry, carry), xs)
+
+    (eqn,) = jax.make_jaxpr(loop)(X[0], X[0], X).eqns
+    assert jax_internals.scan_argument_counts(eqn) == (1, 2)

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import chex
@@ -202,3 +202,10 @@ def scan_argument_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
     body = getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"])
     carried = count_unsliced(eqn.outvars, body.outvars)
     return count_unsliced(eqn.invars, body.invars) - carried, carried
+
+
+def varying(value: jax.Array, axis: Hashable) -> jax.Array:
+    """Under `shard_map`, the value with the type of one that differs along this axis."""
+    if axis in jax.typeof(value).manual_axis_type.varying:
+        return value
+    return jax.lax.pcast(value, axis, to="varying")

@@ -14,14 +14,16 @@ from haiku_aux._tree.paths import Key, Tree, TreeOf, by_key, from_keys
 from haiku_aux.optim._divided_state import (
     StateShare,
     WholeState,
-    packing_of,
+    buffers_of,
     with_plain_keys,
     with_typed_keys,
 )
+from haiku_aux.optim._division import Param, Piece
 from haiku_aux.optim._guard import is_absent, map_present
 from haiku_aux.optim._layers import LayerRule, over_layers
 from haiku_aux.optim._optax_internals import is_params_placeholder
-from haiku_aux.optim._packing import Buffers, Form, Packing, Param, Piece
+from haiku_aux.optim._packing import plan_rounds
+from haiku_aux.optim._rounds import Job, on_each_device, update_and_gather
 
 
 def divided(
@@ -37,9 +39,7 @@ def divided(
         axis = _axis_for_init(axis_name)
         if axis is None:
             return WholeState(from_keys(_present(init_all(params))), sizes)
-        return _init_share(
-            lambda: WholeState(init_all(params), sizes).plain_states(jnp), sizes, axis
-        )
+        return _init_share(lambda: WholeState(init_all(params), sizes).plain_states(jnp), axis)
 
     def update(
         updates: Tree, state: StateShare, params: Tree | None = None, **extra: object
@@ -47,14 +47,28 @@ def divided(
         gradients, values = _present(updates), _present(params or {})
         _check_share(state, axis_name, set(gradients))
 
-        def update_piece(piece: Piece, piece_state: object) -> tuple[Any, Any]:
-            key = module, name = piece.param.key
-            tx = over_layers(rules[module][name].tx, piece.stack_shape)
-            gradient, value = piece.take_from((gradients[key], values.get(key)))
-            update, new_state = tx.update(gradient, with_typed_keys(piece_state), value, **extra)
-            return update, with_plain_keys(new_state)
+        is_in_place = state.owner == jax.lax.axis_index(axis_name)
 
-        whole, state = _update_and_gather(update_piece, state, axis_name)
+        def spoil_if_misplaced(update: jax.Array) -> jax.Array:
+            """A compiled step cannot raise, so a share on the wrong device gives NaN updates."""
+            return jnp.where(is_in_place, update, jnp.nan).astype(update.dtype)
+
+        @functools.cache
+        def traced_once(tx: Transformation, stack_shape: tuple[int, ...]) -> Callable[..., Any]:
+            def update_layers(old_state: Any, gradient: Any, value: Any) -> tuple[Any, Any]:
+                new_update, new_state = over_layers(tx, stack_shape).update(
+                    gradient, with_typed_keys(old_state), value, **extra
+                )
+                return jax.tree.map(spoil_if_misplaced, new_update), with_plain_keys(new_state)
+
+            return jax.jit(update_layers)
+
+        def job_of(piece: Piece) -> Job:
+            key = module, name = piece.param.key
+            function = traced_once(rules[module][name].tx, piece.stack_shape)
+            return Job(function, lambda: piece.take_from((gradients[key], values.get(key))))
+
+        whole, state = update_and_gather(job_of, state, axis_name)
         return map_present(lambda _, new: new, updates, from_keys(whole)), state
 
     return Transformation(init, update)
@@ -105,76 +119,20 @@ def _check_share(state: object, axis_name: Hashable, keys: set[Key]) -> None:
             "`hka.distributed.replicate`, or create it with `jax.pmap(tx.init)`. Under "
             "`shard_map`, drop the leading axis of size 1 from each leaf."
         )
-    division = state.packing.division
-    if len(division) != devices:
+    if state.devices != devices:
         raise ValueError(
-            f"The state was divided among {len(division)} devices, but the axis {axis_name!r} has "
+            f"The state was divided among {state.devices} devices, but the axis {axis_name!r} has "
             f"{devices}. Use `hka.distributed.unreplicate`, and `replicate` it on these devices."
         )
-    if keys != {piece.param.key for pieces in division for piece in pieces}:
+    pieces = [piece for packing in state.rounds for own in packing.pieces for piece in own]
+    if keys != {piece.param.key for piece in pieces}:
         raise ValueError("The state is that of other parameters. Take it from this `tx.init`.")
 
 
-def _filler(index: jax.Array) -> jax.Array:
-    """A zero that `shard_map` takes to vary by device, as the results of all branches must."""
-    return 0 * index
-
-
-def _init_share(
-    plain_states: Callable[[], dict[Key, Any]], params: tuple[Param, ...], axis: Hashable
-) -> StateShare:
-    packing = packing_of(params, jax.eval_shape(plain_states), jax.lax.axis_size(axis))
-    index = jax.lax.axis_index(axis)
-
-    def init_on(device: int) -> Buffers:
-        states = plain_states()  # The compiler drops all but this device's pieces.
-        pieces = [piece.take_from(states[piece.param.key]) for piece in packing.division[device]]
-        return packing.pack(pieces, _filler(index), jnp)
-
-    branches = [functools.partial(init_on, device) for device in range(len(packing.division))]
-    return StateShare(jax.lax.switch(index, branches), index, packing)
-
-
-def _update_and_gather(
-    update_piece: Callable[[Piece, object], tuple[Any, Any]], state: StateShare, axis: Hashable
-) -> tuple[dict[Key, Any], StateShare]:
-    division = state.packing.division
-    index = jax.lax.axis_index(axis)
-
-    def work_of(device: int) -> list[tuple[Any, Any]]:
-        states = state.packing.unpack(state.buffers, device)
-        return list(map(update_piece, division[device], states))
-
-    # The buffers must suit the results of all devices. With `jit`, each is still traced only once.
-    work = [jax.jit(functools.partial(work_of, device)) for device in range(len(division))]
-    shapes = [each.eval_shape() for each in work]
-
-    def packing_of_result(position: int) -> Packing:
-        forms = [
-            tuple(Form.of(pair[position], len(p.stack_shape)) for p, pair in zip(pieces, pairs))
-            for pieces, pairs in zip(division, shapes)
-        ]
-        return Packing(division, tuple(forms))
-
-    update_packing, state_packing = packing_of_result(0), packing_of_result(1)
-    if state_packing == state.packing:
-        state_packing = state.packing  # At each step, `pmap` compares the same object at once.
-
-    def run_on(device: int) -> tuple[Buffers, Buffers]:
-        pairs = work[device]()
-        return (
-            update_packing.pack([update for update, _ in pairs], _filler(index), jnp),
-            state_packing.pack([new_state for _, new_state in pairs], _filler(index), jnp),
-        )
-
-    def spoil() -> tuple[Buffers, Buffers]:
-        """A compiled step cannot raise, so a share on the wrong device gives NaN updates."""
-        nothing = _filler(index) / 0
-        return update_packing.pack([], nothing, jnp), state_packing.pack([], nothing, jnp)
-
-    branches = [functools.partial(run_on, device) for device in range(len(division))]
-    branch = jnp.where(state.owner == index, index, len(branches))
-    own_updates, buffers = jax.lax.switch(branch, [*branches, spoil])
-    all_updates = jax.lax.all_gather(own_updates, axis, to="invarying")
-    updates = {param.key: new for param, new in update_packing.join(all_updates, jnp).items()}
-    return updates, StateShare(buffers, state.owner, state_packing)
+def _init_share(plain_states: Callable[[], dict[Param, Any]], axis: Hashable) -> StateShare:
+    devices = jax.lax.axis_size(axis)
+    plain_states = jax.jit(plain_states)
+    rounds = plan_rounds(jax.eval_shape(plain_states), devices)
+    # In each case, the compiler drops all but that device's pieces.
+    buffers = on_each_device(lambda device: buffers_of(device, plain_states(), rounds, jnp), axis)
+    return StateShare(buffers, jax.lax.axis_index(axis), rounds, devices)

@@ -9,8 +9,9 @@ import chex
 import jax
 import numpy as np
 
-from haiku_aux._tree.paths import Key, Tree, from_keys
-from haiku_aux.optim._packing import Buffers, Form, Packing, Param, divide
+from haiku_aux._tree.paths import Tree, from_keys
+from haiku_aux.optim._division import Param
+from haiku_aux.optim._packing import Buffers, Packing, join, plan_rounds
 
 
 @jax.tree_util.register_dataclass
@@ -50,9 +51,10 @@ def with_typed_keys(state: chex.ArrayTree) -> Any:
 class StateShare:
     """What one device holds. `owner` shows if it has reached another device than its own."""
 
-    buffers: Buffers
+    buffers: tuple[Buffers, ...]  # For each round.
     owner: chex.Array
-    packing: Packing = dataclasses.field(metadata={"static": True}, repr=False)
+    rounds: tuple[Packing, ...] = dataclasses.field(metadata={"static": True}, repr=False)
+    devices: int = dataclasses.field(metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -63,7 +65,7 @@ class WholeState:
     states: Tree
     params: tuple[Param, ...] = dataclasses.field(metadata={"static": True}, repr=False)
 
-    def plain_states(self, xp: ModuleType) -> dict[Key, Any]:
+    def plain_states(self, xp: ModuleType) -> dict[Param, Any]:
         """The states as they are packed."""
 
         def for_each_layer(param: Param) -> Any:
@@ -75,35 +77,36 @@ class WholeState:
             module, name = param.key
             return jax.tree.map(array, with_plain_keys(self.states[module][name]))
 
-        return {param.key: for_each_layer(param) for param in self.params}
+        return {param: for_each_layer(param) for param in self.params}
 
     def shares(self, owners: Sequence[int], devices: int) -> list[StateShare]:
         """The shares of some of so many devices, on the host."""
         states = self.plain_states(np)
-        packing = packing_of(self.params, states, devices)
-
-        def share(owner: int) -> StateShare:
-            pieces = [piece.take_from(states[piece.param.key]) for piece in packing.division[owner]]
-            return StateShare(packing.pack(pieces, 0, np), np.int32(owner), packing)
-
-        return [share(owner) for owner in owners]
+        rounds = plan_rounds(states, devices)
+        return [
+            StateShare(buffers_of(owner, states, rounds, np), np.int32(owner), rounds, devices)
+            for owner in owners
+        ]
 
 
-def packing_of(params: Sequence[Param], states: dict[Key, Any], devices: int) -> Packing:
-    """How these states are divided among so many devices."""
-    forms = {param.key: Form.of(states[param.key], len(param.stack_shape)) for param in params}
-    division = divide(params, forms, devices)
-    return Packing(division, tuple(tuple(forms[p.param.key] for p in own) for own in division))
+def buffers_of(
+    device: int, states: dict[Param, Any], rounds: Sequence[Packing], xp: ModuleType
+) -> tuple[Buffers, ...]:
+    """One device's share of these states."""
+    return tuple(
+        packing.pack([piece.take_from(states[piece.param]) for piece in packing.pieces[device]], xp)
+        for packing in rounds
+    )
 
 
 def whole_state(shares: StateShare) -> WholeState:
     """The inverse of `WholeState.shares`, from NumPy arrays with a row for each device."""
-    devices = len(shares.packing.division)
+    devices = shares.devices
     if not np.array_equal(shares.owner, np.arange(devices)):
         raise ValueError(
             f"This optimizer's state was divided among {devices} devices, but here are the shares "
             f"{shares.owner}. Move it only with `hka.distributed.unreplicate` and `replicate`."
         )
-    states = shares.packing.join(shares.buffers, np)
+    states = join(shares.rounds, shares.buffers, np)
     by_key = {param.key: with_typed_keys(states[param]) for param in sorted(states)}
     return WholeState(from_keys(by_key), tuple(sorted(states)))

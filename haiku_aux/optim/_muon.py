@@ -89,7 +89,7 @@ def _layer_rules(
     decay_mask = decay_mask(shapes) if callable(decay_mask) else decay_mask
     decays = jax.tree.broadcast(True if decay_mask is None else decay_mask, shapes)
 
-    @functools.cache
+    @functools.cache  # Like matrices share a transformation, so that it is traced once.
     def transformation(numbers: MuonDimensionNumbers | None, decays: bool) -> Transformation:
         no_decay = {} if decays else {"weight_decay": 0.0, "adam_weight_decay": 0.0}
         tx = optax.contrib.muon(
@@ -97,10 +97,7 @@ def _layer_rules(
             muon_weight_dimension_numbers=lambda _: numbers,
             **options | no_decay | {"weight_decay_mask": None},
         )
-        # Like matrices share a transformation, and with `jit` it is traced once for them all.
-        return optax.with_extra_args_support(
-            optax.GradientTransformation(tx.init, jax.jit(tx.update))
-        )
+        return optax.with_extra_args_support(tx)
 
     def rule(path: str, info: Info, own: MuonDimensionNumbers | None, decays: bool) -> LayerRule:
         if own is None:
