@@ -8,6 +8,8 @@ import pytest
 
 import haiku_aux as hka
 
+collect_ignore = ["tests/torch_reference.py"]
+
 jax.config.update("jax_num_cpu_devices", 8)
 # Comparisons with NumPy need full precision, which is not the default on a GPU.
 jax.config.update("jax_default_matmul_precision", "highest")

@@ -33,6 +33,8 @@ def norms(tree: Tree, aux: Tree, *, by: Callable[[Any], Hashable] | None = None)
     {'bias': 2.0, 'weight': 4.0}
     """
     assert_compatible(tree, aux, dtypes=False)
+    if not (by is None or callable(by)):
+        raise TypeError(f"`by` must be a function, such as `lambda info: info.role`, not {by!r}.")
     squares = map_paths(_squares_by_layer, aux, tree)
     if by is None:
         return map_paths(lambda _, total: jnp.sqrt(total), squares)

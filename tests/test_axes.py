@@ -17,7 +17,7 @@ from tests.models import describe
 KERNEL = BUNDLE["w"]  # 2 layers, a window of 3, 4 inputs and 5 outputs.
 
 
-@pytest.mark.parametrize("order", itertools.permutations([1, 2, 3]))
+@pytest.mark.parametrize("order", list(itertools.permutations([1, 2, 3])))
 def test_a_transposed_array_gives_the_same_matrices(order):
     moved = axes.transposed(KERNEL, (0, *order))
     assert moved.shape == np.empty(KERNEL.shape).transpose(0, *order).shape

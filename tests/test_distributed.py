@@ -38,6 +38,7 @@ def test_pmap_gives_the_losses_of_one_device(name):
     np.testing.assert_allclose(train(name, parallel=True), expected, rtol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_two_processes_give_the_losses_of_one_device(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -79,8 +80,9 @@ def share_of_one_device(tree):
     return sum(x.addressable_shards[0].data.nbytes for x in leaves) / sum(x.nbytes for x in leaves)
 
 
+@pytest.mark.exhaustive
 @MESHES
-@pytest.mark.parametrize("plan", cases(["fsdp", "rules"], quick=["fsdp"]))
+@pytest.mark.parametrize("plan", ["fsdp", "rules"])
 def test_a_model_is_created_sharded_and_trains(make_mesh, plan):
     model = hka.wrap(hk.without_apply_rng(hk.transform(transformer(128, depth=2, stacked=True))))
     aux = hka.describe(model, TOKENS)
@@ -133,7 +135,7 @@ STATES = {
 }
 
 
-@pytest.mark.parametrize("name", STATES)
+@pytest.mark.parametrize("name", cases(STATES, quick=list(STATES)[::2]))
 def test_optimizer_state_follows_its_parameters(name):
     params, aux = hka.split(MODEL.init(KEY, X))
     mesh = Mesh(np.reshape(jax.devices(), (2, 4)), ("a", "b"))

@@ -109,7 +109,7 @@ def assert_close(actual, expected):
     ("name", "count"),
     cases(
         [(name, count) for name in OPTIMIZERS for count in (2, 3, 8)],
-        quick=list(zip(OPTIMIZERS, [8, 3, 2, 3, 2, 3, 2, 2])),
+        quick=[("adamw", 8), ("adafactor", 2), ("muon", 3), ("chained", 3), ("multi_steps", 2)],
     ),
 )
 def test_results_are_the_undivided_ones_on_every_device(name, count):
@@ -191,12 +191,17 @@ def test_misuse_raises():
     run = lambda state, axis="i", tx=tx: jax.pmap(lambda s: step_of(tx)(s, s[0]), axis)(state)
     first = jax.tree.map(lambda x: np.asarray(x)[0], state)
     stacked = lambda tree, count: jax.tree.map(lambda x: np.stack([x] * count), tree)
+    names, adam = jax.tree.map(lambda info: info.name, AUX), lambda _: optax.adam(0.1)
     for misuse, message in [
         (lambda: run(state, "j"), "axis 'i', which is not in use"),
         (lambda: jax.pmap(tx.init, "j")(state[0]), "axis 'i', which is not in use"),
         (lambda: step_of(tx)(whole, PARAMS), "axis 'i', which is not in use"),
         (lambda: run(stacked(whole, 2)), "needs its device's share"),
         (lambda: run(stacked(first, 3)), "among 2 devices, but the axis 'i' has 3"),
+        (
+            lambda: run(state, tx=optim.per_parameter(names, adam, axis_name="i")),
+            "other parameters",
+        ),
         (lambda: replicate(first, devices), "divided already"),
         (lambda: unreplicate(first[1]), "no device axis"),
         (lambda: unreplicate(jax.pmap(lambda s: s)(stacked(first, 2))), r"the shares \[0 0\]"),

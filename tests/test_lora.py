@@ -49,7 +49,13 @@ def merged_by_numpy(trainable, params, aux, scale=1):
     return result
 
 
-@pytest.mark.parametrize("situation", sorted(set(SITUATIONS) - {"no_parameters", "odd_parameters"}))
+WITH_WEIGHTS = sorted(set(SITUATIONS) - {"no_parameters", "odd_parameters"})
+
+
+# `finetune` sees only `apply`, in which "inside" and "around" are the same.
+@pytest.mark.parametrize(
+    "situation", cases(WITH_WEIGHTS, [s for s in WITH_WEIGHTS if "inside" not in s])
+)
 def test_it_starts_as_the_plain_model_and_stays_the_merged_one(situation):
     model = model_of(situation)
     params, state, plain = oracle(situation, "eager")
@@ -257,10 +263,9 @@ def test_the_random_stream_and_other_outputs_are_untouched():
     params = model.init(KEY, X, "a")
     tuned = hka.finetune(model, hka.describe(model, X, "a"), lora=MATRICES)
     trainable, _ = hka.split(tuned.init(KEY, params))
-    actual, expected = (
-        tuned.apply(trainable, params, KEY, X, label="a"),
-        model.apply(params, KEY, X, "a"),
-    )
+    with jax.checking_leaks():
+        actual = tuned.apply(trainable, params, KEY, X, label="a")
+    expected = model.apply(params, KEY, X, "a")
     np.testing.assert_equal(jax.device_get(actual), jax.device_get(expected))
     assert type(actual["n"]) is int
 
@@ -304,3 +309,18 @@ def test_each_layer_and_each_weight_has_its_own_factors():
         ((2,), 256, 8, "a"),
         ((2,), 8, 256, "b"),
     }
+
+
+def test_a_custom_gradient_holds():
+    @jax.custom_vjp
+    def product(x, w):
+        return x @ w
+
+    product.defvjp(lambda x, w: (x @ w, x), lambda x, g: (jnp.zeros_like(x), 2 * x.T @ g))
+    model, x = hk.transform(lambda x: product(x, weight(IN, OUT))), normal(5, IN)
+    aux = hka.infer_from_use(hka.describe(model, x), model, x)
+    tuned = hka.finetune(model, aux, lora=MATRICES)
+    trainable, params = like(tuned.aux), like(aux)
+    grads = jax.grad(lambda t: tuned.apply(t, params, None, x).sum())(trainable)
+    expected = trainable["~"]["k_lora_a"].T @ (2 * x.T @ np.ones((5, OUT), np.float32))
+    assert_close(grads["~"]["k_lora_b"], expected)

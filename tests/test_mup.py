@@ -152,7 +152,7 @@ def families(*quick):
 CHECK = {"widths": [16, 256], "steps": 4, "seeds": 3}
 
 
-@families("lstm", "by_hand")
+@families("lstm")
 def test_coordinates_are_flat(family):
     build, x = lambda width: under_mup(family, 16, width), FAMILIES[family][1]
     check = mup.coord_check(build, lambda aux: mup.adam(aux, 0.01), loss, x, **CHECK)
@@ -172,6 +172,7 @@ def test_the_check_sees_a_hidden_state_that_fades():
     assert check.failures == ["lstm/linear", "lstm"]
 
 
+@pytest.mark.exhaustive
 def test_sgd_is_flat_and_the_check_reports_true_sizes(tmp_path):
     widths = [32, 128, 512]
     build = lambda w: under_mup("mlp", 32, w)
@@ -310,7 +311,7 @@ def assert_mup_deviations(make, hidden):
     assert wide == pytest.approx(expected, rel=0.06)
 
 
-@pytest.mark.parametrize("name", cases(INITIALIZERS, quick=list(INITIALIZERS)[::3]))
+@pytest.mark.parametrize("name", cases(INITIALIZERS, quick=list(INITIALIZERS)[::5]))
 def test_initial_deviations(name):
     assert_mup_deviations(lambda width: mlp(width, INITIALIZERS[name](width)), hidden="linear_1")
 

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +17,7 @@ from jax.extend import core, source_info_util
 from haiku_aux._capture.jax_internals import run_equation, scan_argument_counts
 from haiku_aux._finetune.adapted import Adapted, Operand, merged, reshaped_factor
 from haiku_aux._tree.paths import Key
+from haiku_aux._tree.static import separate_arrays
 
 Value = Any  # An array, or an `Adapted`.
 # A rule gives the results of an equation. If there is a None among them, the inputs are merged.
@@ -28,15 +30,15 @@ def call_with_adapted(
     function: Callable[[dict[Key, jax.Array]], Any], weights: Mapping[Key, Adapted]
 ) -> Any:
     """What `function` gives for the merged weights."""
-    outputs = []
+    skeletons = []  # The model may return other things than arrays.
 
-    def traced(bases: list[jax.Array]) -> list[jax.Array]:
-        outputs.append(function(dict(zip(weights, bases))))
-        return [leaf for leaf in jax.tree.leaves(outputs) if isinstance(leaf, jax.Array)]
+    def traced(bases: list[jax.Array]) -> tuple[chex.Array, ...]:
+        arrays, skeleton = separate_arrays(function(dict(zip(weights, bases))), "the output")
+        skeletons.append(skeleton)
+        return arrays
 
     jaxpr = jax.make_jaxpr(traced)([weight.base for weight in weights.values()])
-    results = iter(_run_and_merge(jaxpr, *weights.values()))
-    return jax.tree.map(lambda x: next(results) if isinstance(x, jax.Array) else x, outputs[0])
+    return skeletons[0].with_arrays(_run_and_merge(jaxpr, *weights.values()))
 
 
 def _run_and_merge(jaxpr: Any, *arguments: Value) -> list[jax.Array]:

@@ -174,7 +174,6 @@ class Finetuned:
 
     def _combined(self, trainable: Tree, params: Tree) -> DictTree:
         """The model's parameters, with an `Adapted` for each that has factors."""
-        self._check_base(params)
         try:
             assert_compatible(trainable, self.aux, dtypes=False)
         except ValueError as error:
@@ -182,6 +181,7 @@ class Finetuned:
                 "`trainable` is not what this `finetune` trains. Pass it first and `params` "
                 f"second, and use the selectors, `rank` and `alpha` that made it. {error}"
             ) from None
+        self._check_base(params)
         combined = {module: dict(bundle) for module, bundle in params.items()}
         for (module, name), part in self._parts:
             combined[module][name] = part.applied_to(combined[module][name], trainable[module])

@@ -45,7 +45,9 @@ def divided(
         updates: Tree, state: StateShare, params: Tree | None = None, **extra: object
     ) -> tuple[Tree, StateShare]:
         gradients, values = _present(updates), _present(params or {})
-        _check_share(state, axis_name, set(gradients))
+        _check_share(
+            state, axis_name, {key: rules[key[0]][key[1]].stack_shape for key in gradients}
+        )
 
         is_in_place = state.owner == jax.lax.axis_index(axis_name)
 
@@ -109,7 +111,9 @@ def _axis_for_init(axis_name: Hashable) -> Hashable:
     return axes_in_use[0] if axes_in_use else None
 
 
-def _check_share(state: object, axis_name: Hashable, keys: set[Key]) -> None:
+def _check_share(
+    state: object, axis_name: Hashable, stack_shapes: dict[Key, tuple[int, ...]]
+) -> None:
     devices = _axis_size(axis_name)
     if devices is None:
         raise _wrong_axis(axis_name)
@@ -125,7 +129,7 @@ def _check_share(state: object, axis_name: Hashable, keys: set[Key]) -> None:
             f"{devices}. Use `hka.distributed.unreplicate`, and `replicate` it on these devices."
         )
     pieces = [piece for packing in state.rounds for own in packing.pieces for piece in own]
-    if keys != {piece.param.key for piece in pieces}:
+    if stack_shapes != {piece.param.key: piece.param.stack_shape for piece in pieces}:
         raise ValueError("The state is that of other parameters. Take it from this `tx.init`.")
 
 
