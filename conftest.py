@@ -1,5 +1,8 @@
 """Shared by the tests and by the examples in docstrings."""
 
+import os
+import re
+
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -10,9 +13,18 @@ import haiku_aux as hka
 
 collect_ignore = ["tests/torch_reference.py"]
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share a GPU.
 jax.config.update("jax_num_cpu_devices", 8)
 # Comparisons with NumPy need full precision, which is not the default on a GPU.
 jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_collection_modifyitems(items):
+    """Only CPU devices can be simulated. A test that needs several says so in its name."""
+    if jax.device_count() < 8:
+        for item in items:
+            if re.search("distributed|divided|pmap|shard_map|sharding|devices", item.nodeid):
+                item.add_marker(pytest.mark.skip("It needs 8 devices. Set JAX_PLATFORMS=cpu."))
 
 
 @pytest.fixture(scope="session", autouse=True)

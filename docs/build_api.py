@@ -58,8 +58,9 @@ def entry(name, value):
 
 def page():
     head = (
-        "# API reference\n\nBuilt from the docstrings by `python docs/build_api.py`. The examples "
-        "assume `hka`, `hk`, `jax`,\n`jnp` and `optax` are imported."
+        "# API reference\n\nThis page lists every public name. `python docs/build_api.py` builds "
+        "it from the docstrings.\nThe examples assume that `hka`, `hk`, `jax`, `jnp` and `optax` "
+        "are imported."
     )
     return "\n\n".join([head, *(entry(*item) for item in public().items())]) + "\n"
 

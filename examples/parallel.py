@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import haiku as hk
 import jax
@@ -28,8 +29,14 @@ def optimizer(axis_name=None):
     return hka.optim.muon(aux, 0.02, readout=head, adam_learning_rate=3e-3, axis_name=axis_name)
 
 
+class Run(NamedTuple):
+    halfway: object  # The whole train state.
+    milliseconds: float
+    megabytes: float
+
+
 def train(name, tx, state, data, devices):
-    """Returns the state halfway. Nothing in here knows whether the optimizer is divided."""
+    """Nothing in here knows whether the optimizer is divided."""
 
     def step(state, batch):
         params, moments = state
@@ -46,23 +53,28 @@ def train(name, tx, state, data, devices):
         if count == len(data) // 2:
             halfway = distributed.unreplicate(state)
 
+    milliseconds = statistics.median(seconds) * 1000
     megabytes = sum(x.nbytes for x in jax.tree.leaves(state[1])) / len(devices) / 1e6
     print(
         f"{name:8} on {len(devices)} devices: loss {distributed.unreplicate(loss):.4f}, "
-        f"a step takes {statistics.median(seconds) * 1000:.0f} ms, "
+        f"a step takes {milliseconds:.0f} ms, "
         f"each device holds {megabytes:.2f} MB of optimizer state",
         flush=True,
     )
-    return halfway
+    return Run(halfway, milliseconds, megabytes)
 
 
 repeated, divided = optimizer(), optimizer(axis_name="batch")
-train("repeated", repeated, (params, repeated.init(params)), data, devices)
+before = train("repeated", repeated, (params, repeated.init(params)), data, devices)
 start = params, divided.init(params)
-halfway = train("divided", divided, start, data, devices)
+after = train("divided", divided, start, data, devices)
+print(
+    f"Dividing saves {1 - after.megabytes / before.megabytes:.0%} of that memory, "
+    f"and {1 - after.milliseconds / before.milliseconds:.0%} of the time."
+)
 
 with tempfile.TemporaryDirectory() as folder, ocp.StandardCheckpointer() as checkpointer:
-    checkpointer.save(pathlib.Path(folder, "halfway"), halfway)
+    checkpointer.save(pathlib.Path(folder, "halfway"), after.halfway)
     checkpointer.wait_until_finished()
     saved = checkpointer.restore(pathlib.Path(folder, "halfway"), start)
 train("resumed", divided, saved, data[len(data) // 2 :], devices[:2])

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import haiku_aux as hka
 from haiku_aux import optim, where
 from haiku_aux.distributed import replicate, unreplicate
+from haiku_aux.optim._division import Param, divide
 from tests.models import assert_identical, cases, describe, like, normal, transformer
 
 
@@ -153,6 +154,31 @@ def test_a_device_holds_little_more_than_its_share(stacked, depth):
     nbytes = lambda tree: sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
     whole = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(tx.init, params))
     assert nbytes(replicate(whole, jax.devices()[:4])) / 4 < 0.29 * nbytes(whole)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_each_layer_goes_to_one_device_and_none_gets_much_more(seed):
+    rng = np.random.default_rng(seed)
+    devices, stacks = int(rng.integers(1, 9)), [(), (), (), (1,), (5,), (8,), (3, 4)]
+    params = [
+        Param(
+            ("m", str(i)), stacks[rng.integers(len(stacks))], int(rng.choice([4, 100, 900, 1000]))
+        )
+        for i in range(rng.integers(1, 30))
+    ]
+    costs = {param: param.layer_bytes for param in params}
+    rounds = divide(costs, costs, devices)
+    given = [
+        (piece.param, layer)
+        for each in rounds
+        for own in each
+        for piece in own
+        for layer in range(piece.start, piece.stop)
+    ]
+    assert sorted(given) == sorted((p, layer) for p in params for layer in range(p.layers))
+    load = lambda own: sum(costs[piece.param] * (piece.stop - piece.start) for piece in own)
+    held = sum(max(map(load, each)) for each in rounds)
+    assert held <= sum(costs[param] for param, _ in given) / devices + max(costs.values())
 
 
 def test_under_shard_map():

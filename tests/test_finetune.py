@@ -1,5 +1,6 @@
 """What `finetune` trains and what it leaves alone. `test_lora.py` has the factors' arithmetic."""
 
+import chex
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -130,6 +131,13 @@ def test_other_functions_refuse_part_of_a_stack():
             refuse(AUX, layers(1))
     with pytest.raises(TypeError, match=r"shape \(4,\) where the stack axes are \(\)"):
         hka.finetune(MODEL, AUX, train=lambda info: np.arange(4) > 1)
+
+
+def test_other_base_parameters_do_not_compile_the_step_again():
+    tuned = hka.finetune(MODEL, AUX, lora=where(path="head/w"))
+    apply = jax.jit(chex.assert_max_traces(lambda *args: tuned.apply(*args), n=1))
+    first, second = (apply(like(tuned.aux), like(AUX, seed), TOKENS) for seed in (1, 2))
+    assert not np.allclose(first, second)
 
 
 def test_frozen_parameters_may_be_integers():

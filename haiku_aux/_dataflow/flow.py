@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import haiku as hk
 import jax
@@ -19,6 +19,9 @@ from haiku_aux._info.lookup import shapes_and_dtypes
 from haiku_aux._info.record import Info
 from haiku_aux._tree.paths import Key, Tree, TreeOf, by_key, from_keys
 from haiku_aux._tree.static import is_array
+
+# Stands for all the state that `apply` creates when it finds none.
+_ANY_STATE = jax.ShapeDtypeStruct((), "float32")
 
 
 @dataclasses.dataclass(eq=False)
@@ -69,15 +72,18 @@ def trace_flow(
     """Traces the model's `apply` on these arguments. `alternative` is advice for if it cannot."""
     shapes = by_key(shapes_and_dtypes(infos))
 
-    def apply(leaves: list[jax.Array], state: Tree, inputs: list[jax.Array]) -> list[jax.Array]:
+    def apply(leaves: list[jax.Array], state: Any, inputs: list[jax.Array]) -> list[jax.Array]:
         params = from_keys(dict(zip(shapes, leaves)))
         traced = arguments.replace_leaves(is_array, inputs)
-        result = models.call_apply(model, params, state, jax.random.key(0), traced)
+        if isinstance(state, jax.Array):
+            result = _apply_creating_state(model, params, traced, any_state=state)
+        else:
+            result = models.call_apply(model, params, state, jax.random.key(0), traced)
         return [leaf for leaf in jax.tree.leaves(result) if is_array(leaf)]
 
     inputs = arguments.leaves(is_array)
     with models.explaining_untraceable(alternative):
-        jaxpr = _with_state(
+        jaxpr, state = _with_state(
             model, arguments, lambda state: jax.make_jaxpr(apply)([*shapes.values()], state, inputs)
         )
     values, output = GraphBuilder().build(jaxpr)
@@ -86,8 +92,12 @@ def trace_flow(
         value.is_learned = True
     for value in dependents(values[len(values) - len(inputs) :]):
         value.is_data = value.from_input = True
-    for value in dependents(values[len(shapes) : len(values) - len(inputs)]):
+    state_values = values[len(shapes) : len(values) - len(inputs)]
+    for value in dependents(state_values):
         value.is_data = True
+    if state is _ANY_STATE:  # What was made from it counts as stored, and so has no source.
+        for node in state_values[0].uses:
+            node.outputs[0].source = None
 
     flow = Flow({}, {}, output)
     for (key, info), value in zip(by_key(infos).items(), values):
@@ -98,27 +108,37 @@ def trace_flow(
     return flow
 
 
-class _NeedsState(Exception):
-    pass
+def _apply_creating_state(
+    model: AnyModel, params: Tree, arguments: Arguments, any_state: jax.Array
+) -> Any:
+    """Haiku creates missing state in `apply`. It depends on `any_state`, which marks it as data."""
+
+    def opaque(leaf: jax.Array) -> jax.Array:
+        return jax.lax.optimization_barrier((jax.numpy.zeros_like(leaf), any_state))[0]
+
+    def create(
+        next_creator: Callable[..., Any], shape: Any, dtype: Any, init: Any, _: object
+    ) -> Any:
+        return jax.tree.map(opaque, next_creator(shape, dtype, init))
+
+    def run() -> Any:
+        with hk.custom_creator(create, params=False, state=True):
+            return models.call_apply(model, params, {}, jax.random.key(0), arguments)
+
+    return models.in_empty_transform(run)
 
 
-def _with_state(model: AnyModel, arguments: Arguments, trace: Callable[[Tree], Any]) -> Any:
-    """`trace(state)`. Many models that could have state have none, and are spared an `init`."""
+def _with_state(
+    model: AnyModel, arguments: Arguments, trace: Callable[[Any], Any]
+) -> tuple[Any, object]:
+    """`trace(state)`, and that state. Most models are spared an `init`, which doubles the time."""
     if not models.has_state(model):
-        return trace({})
-
-    def refuse_new_state(*_: object) -> NoReturn:
-        raise _NeedsState
-
-    def trace_without_state() -> Any:
-        with hk.custom_creator(refuse_new_state, params=False, state=True):
-            return trace({})
-
-    with contextlib.suppress(_NeedsState, ValueError):  # Haiku's error for missing state.
-        return models.in_empty_transform(trace_without_state)
+        return trace({}), {}
+    with contextlib.suppress(TypeError, ValueError):  # Some state is read but never created.
+        return trace(_ANY_STATE), _ANY_STATE
     with hk.intercept_methods(_batch_norm_in_training):
         _, state = abstract_init(model, arguments)  # type: ignore[type-var]
-    return trace(state)
+    return trace(state), state
 
 
 def _batch_norm_in_training(

@@ -19,9 +19,8 @@ from haiku_aux.optim._divided_state import (
     with_typed_keys,
 )
 from haiku_aux.optim._division import Param, Piece
-from haiku_aux.optim._guard import is_absent, map_present
+from haiku_aux.optim._guard import is_absent, map_present, refuse_params_placeholder
 from haiku_aux.optim._layers import LayerRule, over_layers
-from haiku_aux.optim._optax_internals import is_params_placeholder
 from haiku_aux.optim._packing import plan_rounds
 from haiku_aux.optim._rounds import Job, on_each_device, update_and_gather
 
@@ -30,12 +29,12 @@ def divided(
     rules: TreeOf[LayerRule], init_all: Callable[[Tree], Tree], axis_name: Hashable
 ) -> Transformation:
     """The transformation whose whole state is `init_all(params)`, divided along a named axis."""
+    rule_of = by_key(rules)
 
     def init(params: Tree) -> WholeState | StateShare:
-        if is_params_placeholder(params):
-            return init_all(params)  # type: ignore[return-value]  # It raises.
+        refuse_params_placeholder(params)
         present = sorted(_present(params).items())
-        sizes = tuple(_param(key, rules[key[0]][key[1]], value) for key, value in present)
+        sizes = tuple(_param(key, rule_of[key], value) for key, value in present)
         axis = _axis_for_init(axis_name)
         if axis is None:
             return WholeState(from_keys(_present(init_all(params))), sizes)
@@ -45,10 +44,7 @@ def divided(
         updates: Tree, state: StateShare, params: Tree | None = None, **extra: object
     ) -> tuple[Tree, StateShare]:
         gradients, values = _present(updates), _present(params or {})
-        _check_share(
-            state, axis_name, {key: rules[key[0]][key[1]].stack_shape for key in gradients}
-        )
-
+        _check_share(state, axis_name, {key: rule_of[key].stack_shape for key in gradients})
         is_in_place = state.owner == jax.lax.axis_index(axis_name)
 
         def spoil_if_misplaced(update: jax.Array) -> jax.Array:
@@ -66,8 +62,8 @@ def divided(
             return jax.jit(update_layers)
 
         def job_of(piece: Piece) -> Job:
-            key = module, name = piece.param.key
-            function = traced_once(rules[module][name].tx, piece.stack_shape)
+            key = piece.param.key
+            function = traced_once(rule_of[key].tx, piece.stack_shape)
             return Job(function, lambda: piece.take_from((gradients[key], values.get(key))))
 
         whole, state = update_and_gather(job_of, state, axis_name)

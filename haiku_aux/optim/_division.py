@@ -87,11 +87,9 @@ def divide(
         rest += even_rounds.pop()
 
     rounds: list[Round] = [tuple((piece,) for piece in pieces) for pieces in even_rounds]
-    return (
-        [*rounds, _balanced(_joined(rest), costs, cost(rest) / devices, devices)]
-        if rest
-        else rounds
-    )
+    if rest:
+        rounds.append(_balanced(_joined(rest), costs, cost(rest) / devices, devices))
+    return rounds
 
 
 def _joined(pieces: list[Piece]) -> list[Piece]:

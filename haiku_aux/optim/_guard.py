@@ -34,6 +34,16 @@ def map_present(function: Callable[..., object], tree: Tree, *rest: Tree) -> Any
     }
 
 
+def refuse_params_placeholder(tree: object) -> None:
+    """For a transformation whose state holds no trees like the params."""
+    if is_params_placeholder(tree):
+        raise TypeError(
+            "`optax.tree_map_params` cannot see into `per_parameter` or a divided optimizer, which "
+            "keep a state for each parameter. To shard that, use "
+            "`hka.distributed.optimizer_shardings`."
+        )
+
+
 def guarded(aux: Tree, tx: Transformation) -> Transformation:
     """`tx`, rejecting any tree but that of `aux`. It is given plain dicts, whatever comes in."""
 

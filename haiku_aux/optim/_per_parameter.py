@@ -11,9 +11,13 @@ from haiku_aux._info.lookup import find_info
 from haiku_aux._select.masks import map_user_function
 from haiku_aux._tree.paths import Tree, TreeOf, map_paths
 from haiku_aux.optim._divided import divided
-from haiku_aux.optim._guard import as_transformation, guarded, map_present
+from haiku_aux.optim._guard import (
+    as_transformation,
+    guarded,
+    map_present,
+    refuse_params_placeholder,
+)
 from haiku_aux.optim._layers import LayerRule, for_whole_array
-from haiku_aux.optim._optax_internals import is_params_placeholder
 
 
 def per_parameter(
@@ -48,11 +52,7 @@ def by_layer_rules(aux: Tree, rules: TreeOf[LayerRule], axis_name: Hashable) -> 
     txs = map_paths(for_whole_array, rules)
 
     def init(params: Tree) -> optax.OptState:
-        if is_params_placeholder(params):
-            raise TypeError(
-                "`optax.tree_map_params` cannot see into `per_parameter`, whose state is "
-                "{module: {name: state}}. To shard it, use `hka.distributed.optimizer_shardings`."
-            )
+        refuse_params_placeholder(params)
         return map_present(lambda param, tx: tx.init(param), params, txs)
 
     def update(
