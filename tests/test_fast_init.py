@@ -108,6 +108,7 @@ def test_a_stack_loses_its_forward_pass():
     assert_identical(hka.fast_init(stack(body), KEY, X), stack(layer).init(KEY, X))
 
 
+@pytest.mark.exhaustive
 def test_inside_jit_and_with_mup():
     make = lambda width: hk.transform(transformer(width, depth=1))
     model = hka.mup.wrap(make(16), hka.describe(make(8), TOKENS), hka.where(path="head/*"))

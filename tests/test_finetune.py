@@ -79,7 +79,10 @@ def test_layers_of_one_stack_may_be_trained_adapted_or_frozen():
 
 @pytest.mark.parametrize(
     ("chosen", "stack_shape"),
-    [([[1, 0, 1], [1, 0, 1]], (2, 2)), ([[0, 0, 1], [1, 1, 0]], (3, 1))],
+    [
+        pytest.param([[1, 0, 1], [1, 0, 1]], (2, 2), marks=pytest.mark.exhaustive),
+        ([[0, 0, 1], [1, 1, 0]], (3, 1)),
+    ],
 )
 def test_any_layers_of_a_nested_stack(chosen, stack_shape):
     inner = lambda x: hk.layer_stack(3)(lambda x: hk.Linear(3, False)(x))(x)
