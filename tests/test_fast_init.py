@@ -146,7 +146,7 @@ def changed_in_place(x):
         step += 1
 
 
-DEVICE = jax.devices()[2]
+DEVICE = jax.devices()[-1]
 ROWS = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
 PLACED = {
     "sharded_zeros": lambda x: get(lambda *args: jnp.zeros(*args, device=ROWS)),
