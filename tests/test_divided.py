@@ -198,6 +198,14 @@ def test_under_shard_map():
     assert jax.tree.structure(unreplicate(moments)) == jax.tree.structure(tx.init(PARAMS))
 
 
+def test_shard_map_accepts_devices_that_have_no_work():
+    aux = {"head": AUX["head"]}
+    tx, mesh = ADAMW(aux, axis_name="i"), jax.sharding.Mesh(jax.devices()[:3], "i")
+    first_update = lambda tx: lambda params: tx.update(params, tx.init(params), params)[0]
+    sharded = jax.shard_map(first_update(tx), mesh=mesh, in_specs=P(), out_specs=P())
+    assert_close(jax.jit(sharded)(like(aux)), first_update(ADAMW(aux))(like(aux)))
+
+
 def test_with_finetune_and_a_state_that_changes_its_dtype():
     aux = hka.finetune(hk.transform(forward), AUX, lora=where(path="stack/*"), rank=2).aux
     params = optax.tree.cast(like(aux), jnp.bfloat16)

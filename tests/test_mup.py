@@ -643,9 +643,7 @@ def test_a_head_that_also_embeds_is_refused():
         describe_wide(make, x=TOKENS)
 
 
-@pytest.mark.parametrize(
-    "family", cases(["mlp", "transformer", "tied", "by_hand"], ["tied"])
-)
+@pytest.mark.parametrize("family", cases(["mlp", "transformer", "tied", "by_hand"], ["tied"]))
 def test_folded_parameters_give_the_same_output_in_the_plain_model(family):
     make, x, _ = FAMILIES[family]
     model = under_mup(family, 8, 32)

@@ -1,3 +1,4 @@
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,3 +44,13 @@ def test_a_nan_shows_in_its_own_layer_alone_and_in_the_summary():
 def test_aux_without_info_and_odd_dtypes():
     grads = {"m": {"z": jnp.array([3j, 4]), "n": np.zeros(2, jax.dtypes.float0)}}
     assert hka.norms(grads, {"m": {"z": "a", "n": "b"}}) == {"m": {"z": 5, "n": 0}}
+
+
+def test_layers_that_a_module_keeps_in_one_array():
+    def forward(x):
+        w = hk.get_parameter("w", [2, 3, 3], init=jnp.ones)
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0]
+
+    model, x = hk.transform(forward), jnp.ones((1, 3))
+    aux = hka.infer_from_use(hka.describe(model, x), model, x)
+    assert hka.norms(model.init(None, x), aux)["~"]["w"].tolist() == [3, 3]

@@ -78,7 +78,13 @@ def test_it_unstacks_and_stacks_haikus_own_params():
 
 
 def test_the_result_does_not_share_memory_with_the_callers_arrays():
-    source = jax.tree.map(np.copy, PARAMS)
+    def aligned_copy(array):  # JAX borrows only memory that is aligned like this.
+        room = np.empty(array.nbytes + 64, np.uint8)
+        copy = room[-room.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+        copy[...] = array
+        return copy
+
+    source = jax.tree.map(aligned_copy, PARAMS)
     params = hka.restore(source, AUX).params
     for array in jax.tree.leaves(source):
         array[...] = 0

@@ -225,3 +225,16 @@ if __name__ == "__main__":
     print(
         len(STYLES), "styles:", collections.Counter(v for s in STYLES for v in verdicts(s).values())
     )
+
+
+def test_a_jitted_apply_with_state_is_left_as_it_was():
+    def forward(x):
+        shift = hk.get_state("shift", [3], init=jnp.ones)
+        return (x + shift) @ hk.get_parameter("w", [3, 2], init=jnp.ones)
+
+    plain, x = hk.transform_with_state(forward), jnp.ones((1, 3))
+    model = hk.TransformedWithState(plain.init, jax.jit(plain.apply))
+    for _ in range(2):
+        assert hka.infer_from_use(hka.describe(model, x), model, x)["~"]["w"].role == "weight"
+    params, _ = plain.init(None, x)
+    assert model.apply(params, {}, jax.random.key(0), x)[0].tolist() == [[6, 6]]

@@ -30,9 +30,9 @@ _jax_cache_key = jax.make_user_context(default_value=None)
 _NOTHING = contextlib.nullcontext()
 
 
-def bypassing_jax_caches(init: Callable[..., object]) -> contextlib.AbstractContextManager[object]:
-    """Makes a jitted `init` run our hooks, and keeps its boxes from its other callers."""
-    return _NOTHING if haiku_internals.always_runs_python(init) else _jax_cache_key(object())
+def bypassing_jax_caches(function: Any) -> contextlib.AbstractContextManager[object]:
+    """Makes a jitted `init` or `apply` run our hooks, and keeps that trace from other callers."""
+    return _NOTHING if haiku_internals.always_runs_python(function) else _jax_cache_key(object())
 
 
 def _using_jax_caches() -> contextlib.AbstractContextManager[object]:

@@ -8,7 +8,7 @@ from typing import Any
 import haiku as hk
 import jax
 
-from haiku_aux._capture import models
+from haiku_aux._capture import hooks, models
 from haiku_aux._capture.batch_norm import batch_norm_arguments
 from haiku_aux._capture.models import AnyModel, Arguments
 from haiku_aux._dataflow.graph import Node, Value, dependents, link_uses
@@ -122,7 +122,8 @@ def _apply_creating_state(
         return jax.tree.map(opaque, next_creator(shape, dtype, init))
 
     def run() -> Any:
-        with hk.custom_creator(create, params=False, state=True):
+        creator = hk.custom_creator(create, params=False, state=True)
+        with creator, hooks.bypassing_jax_caches(model.apply):
             return models.call_apply(model, params, {}, jax.random.key(0), arguments)
 
     return models.in_empty_transform(run)
