@@ -1,4 +1,4 @@
-"""Reads and changes the arguments of a call of `hk.BatchNorm`, for method interceptors."""
+"""Reads the arguments of a call of `hk.BatchNorm`, for method interceptors."""
 
 import inspect
 from typing import Any

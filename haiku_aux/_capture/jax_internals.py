@@ -185,6 +185,11 @@ def rejected_arguments(error: Exception) -> Iterator[object]:
             yield from frame.f_locals.values()
 
 
+def open_jaxpr(jaxpr: Any) -> core.Jaxpr:
+    """The jaxpr itself, whether or not it comes closed over its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
 def run_equation(eqn: core.JaxprEqn, inputs: Sequence[object]) -> list[Any]:
     """The results of one equation of a jaxpr."""
     result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
@@ -199,7 +204,7 @@ def scan_argument_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
         shapes = [[getattr(var.aval, "shape", ()) for var in each] for each in (outer, inner)]
         return sum(a == b for a, b in zip(*shapes))
 
-    body = getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"])
+    body = open_jaxpr(eqn.params["jaxpr"])
     carried = count_unsliced(eqn.outvars, body.outvars)
     return count_unsliced(eqn.invars, body.invars) - carried, carried
 

@@ -18,8 +18,7 @@ from haiku_aux._checkpoint.safetensors_file import (
     write_atomically,
 )
 from haiku_aux._info.compatible import assert_compatible
-from haiku_aux._info.lookup import map_infos
-from haiku_aux._info.record import Info, replace
+from haiku_aux._info.lookup import with_dtype
 from haiku_aux._tree.paths import DictTree, Tree, map_paths
 
 _HEADER_CHECKSUM = f"{codec.FORMAT}_checksum"
@@ -70,7 +69,8 @@ def save(path: PathLike, params: Tree, aux: Tree, *, state: Tree | None = None) 
 
     more: dict[str, object] = {"params": map_paths(add_tensor, params)}
     writer = codec.Writer(tensors)
-    encoded_aux = writer.tree(map_paths(_with_dtype_of, aux, params), "aux")
+    recast_aux = map_paths(lambda _, value, param: with_dtype(value, param.dtype), aux, params)
+    encoded_aux = writer.tree(recast_aux, "aux")
     if state is not None:
         more["state"] = writer.tree(state, "state")
     checksums = {name: _tensor_checksum(tensor) for name, tensor in tensors.items()}
@@ -82,13 +82,6 @@ def save(path: PathLike, params: Tree, aux: Tree, *, state: Tree | None = None) 
         )
     metadata = {codec.FORMAT: document, _HEADER_CHECKSUM: _text_checksum(document)}
     write_atomically(path, tensors, metadata)
-
-
-def _with_dtype_of(path: str, value: object, param: np.ndarray) -> object:
-    def recast(info: Info) -> Info:
-        return info if info.dtype == param.dtype else replace(info, dtype=param.dtype)
-
-    return map_infos(recast, value)
 
 
 def _as_tensor(path: str, param: object) -> np.ndarray:

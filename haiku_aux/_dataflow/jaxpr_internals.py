@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
-from haiku_aux._capture.jax_internals import scan_argument_counts
+from haiku_aux._capture.jax_internals import open_jaxpr, scan_argument_counts
 from haiku_aux._dataflow.graph import Contraction, Convolution, Loop, Node, Value
 
 _COPIES = frozenset(
@@ -97,10 +97,6 @@ def _shape(var: Any) -> tuple[int, ...]:
     return getattr(var.aval, "shape", ())
 
 
-def _open(jaxpr: Any) -> core.Jaxpr:
-    return getattr(jaxpr, "jaxpr", jaxpr)
-
-
 def _ranks(variables: Iterable[Any]) -> list[int]:
     return [len(_shape(var)) for var in variables]
 
@@ -127,7 +123,7 @@ class GraphBuilder:
         return node.outputs
 
     def _inline(self, closed: Any, arguments: Sequence[Value]) -> list[Value]:
-        jaxpr = _open(closed)
+        jaxpr = open_jaxpr(closed)
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         constants = getattr(closed, "consts", ())
         for var, constant in itertools.zip_longest(jaxpr.constvars, constants):
@@ -165,7 +161,7 @@ class GraphBuilder:
             (body,) = jaxprs
             takes_the_same = _ranks(body.invars) == _ranks(eqn.invars)
             if takes_the_same and _ranks(body.outvars) == _ranks(eqn.outvars):
-                closed = next((p for p in eqn.params.values() if _open(p) is body), body)
+                closed = next((p for p in eqn.params.values() if open_jaxpr(p) is body), body)
                 results = self._inline(closed, self._resized(inputs, body.invars))
                 return self._resized(results, eqn.outvars)
         return self._node(eqn.primitive.name, inputs, eqn.outvars)
@@ -302,7 +298,7 @@ class GraphBuilder:
         self, loop: Loop, body: Any, fixed: list[Value], starts: list[Value], slices: list[Value]
     ) -> tuple[list[Value], list[Value]]:
         """The carry of a loop, and the other results of its body."""
-        jaxpr = _open(body)
+        jaxpr = open_jaxpr(body)
         carry = [
             start if result is var else self._node("carry", [start], [var], loop=loop)[0]
             for start, var, result in zip(starts, jaxpr.invars[len(fixed) :], jaxpr.outvars)
@@ -315,7 +311,7 @@ class GraphBuilder:
         return carry, results[len(carry) :]
 
     def _translate_scan(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        body = _open(eqn.params["jaxpr"])
+        body = open_jaxpr(eqn.params["jaxpr"])
         fixed_count, carried = scan_argument_counts(eqn)
         whole = fixed_count + carried
         loop = Loop(is_reversed=eqn.params["reverse"])

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
 
-from haiku_aux._capture.jax_internals import run_equation, scan_argument_counts
+from haiku_aux._capture.jax_internals import open_jaxpr, run_equation, scan_argument_counts
 from haiku_aux._finetune.adapted import Adapted, Operand, merged, reshaped_factor
 from haiku_aux._tree.paths import Key
 from haiku_aux._tree.static import separate_arrays
@@ -46,7 +46,7 @@ def _run_and_merge(jaxpr: Any, *arguments: Value) -> list[jax.Array]:
 
 
 def _run(closed: Any, arguments: Sequence[Value]) -> list[Value]:
-    jaxpr = getattr(closed, "jaxpr", closed)
+    jaxpr = open_jaxpr(closed)
     values = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
     values.update(zip(jaxpr.invars, arguments, strict=True))
 

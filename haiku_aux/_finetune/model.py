@@ -19,8 +19,8 @@ from haiku_aux._finetune.jaxpr_internals import call_with_adapted
 from haiku_aux._finetune.parts import LowRank, Trained
 from haiku_aux._info.axes import has_fan_axes
 from haiku_aux._info.compatible import assert_compatible
-from haiku_aux._info.lookup import map_infos, require_infos, with_info
-from haiku_aux._info.record import Info, replace
+from haiku_aux._info.lookup import require_infos, with_dtype, with_info
+from haiku_aux._info.record import Info
 from haiku_aux._select.masks import LayerMask, select_layers
 from haiku_aux._select.selectors import Selector
 from haiku_aux._tree.box import box
@@ -145,8 +145,7 @@ class Finetuned:
         }
 
         def boxed(path: str, aux_value: object, value: jax.Array) -> object:
-            recast = map_infos(lambda info: replace(info, dtype=value.dtype), aux_value)
-            return box(value, recast, path)
+            return box(value, with_dtype(aux_value, value.dtype), path)
 
         return map_paths(boxed, self.aux, from_keys(values))
 

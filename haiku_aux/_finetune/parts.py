@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import zlib
 from collections.abc import Mapping
 
 import chex
@@ -15,6 +14,7 @@ from haiku_aux._info.axes import KEPT_LAYERS, matrix_view, with_only_layers, wit
 from haiku_aux._info.marks import DERIVED_FROM, convert_between_models, mark_data
 from haiku_aux._info.record import Info, Mark, replace
 from haiku_aux._info.tags import Tags
+from haiku_aux._tree.paths import seed_for
 
 Layers = bool | np.ndarray  # True for the whole parameter, or a bool for each layer of its stack.
 Bundle = Mapping[str, jax.Array]  # The trainable arrays of one module.
@@ -128,7 +128,7 @@ class LowRank:
         if rng is None:
             raise ValueError(f"LoRA draws a factor for {self.info.path!r}. Pass an rng to `init`.")
         a, b = self.infos().values()
-        key = jax.random.fold_in(rng, zlib.crc32(a.path.encode(errors="replace")))
+        key = jax.random.fold_in(rng, seed_for(a.path))
         drawn = jax.random.normal(key, a.shape, a.dtype) * float(a.init)
         return {a.name: drawn, b.name: jnp.zeros(b.shape, b.dtype)}
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from haiku_aux._errors import listing
-from haiku_aux._info.record import Info
+from haiku_aux._info.record import Info, replace
 from haiku_aux._tree.paths import DictTreeOf, Tree, TreeOf, items, map_paths, too_deep
 
 
@@ -60,6 +61,15 @@ def map_infos(function: Callable[[Info], object], value: object) -> Any:
 def with_info(value: object, info: Info) -> Any:
     """The aux value with this `Info` in place of its own."""
     return map_infos(lambda _: info, value)
+
+
+def with_dtype(value: object, dtype: np.dtype) -> Any:
+    """The aux value for a parameter that now has this dtype."""
+
+    def recast(info: Info) -> Info:
+        return info if info.dtype == dtype else replace(info, dtype=dtype)
+
+    return map_infos(recast, value)
 
 
 def find_info(path: str, value: object) -> Info | None:

@@ -1,5 +1,6 @@
 """Trees of exactly two levels, `{module: {name: value}}`. A path is `"module/name"`."""
 
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -85,6 +86,11 @@ def map_paths(function: Callable[..., Result], tree: Tree, *rest: Tree) -> DictT
         }
         for module, bundle in tree.items()
     }
+
+
+def seed_for(path: str) -> int:
+    """A number to fold into a PRNG key. Unlike `hash`, it is the same in every process."""
+    return zlib.crc32(path.encode(errors="replace"))
 
 
 def check_same_paths(**trees: Tree) -> None:

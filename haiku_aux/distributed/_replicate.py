@@ -27,19 +27,18 @@ def replicate(tree: chex.ArrayTree, devices: Sequence[chex.Device] | None = None
     devices = jax.local_devices() if devices is None else list(devices)
     sharding = NamedSharding(Mesh(np.array(devices), "copies"), PartitionSpec("copies"))
 
-    def on_devices(*values: chex.Array) -> jax.Array:
+    def on_devices(rows: list[chex.Array]) -> jax.Array:
         # Real copies, so that a step that donates its arguments cannot take the original with it.
-        shards = jax.device_put([value[None] for value in values], devices, may_alias=False)
-        shape = (len(devices), *np.shape(values[0]))
+        shards = jax.device_put(rows, devices, may_alias=False)
+        shape = (len(devices), *rows[0].shape[1:])
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
     def place(path: KeyPath, node: Any) -> object:
         if isinstance(node, WholeState):
             first = jax.process_index() * len(devices)
             owners = range(first, first + len(devices))
-            return jax.tree.map(
-                on_devices, *node.shares(owners, jax.process_count() * len(devices))
-            )
+            shares = node.shares(owners, jax.process_count() * len(devices))
+            return jax.tree.map(lambda *own: on_devices([leaf[None] for leaf in own]), *shares)
         if isinstance(node, StateShare):
             raise ValueError(
                 f"The optimizer's state at {keystr(path) or 'the top'} is divided already. Get all "
@@ -50,7 +49,7 @@ def replicate(tree: chex.ArrayTree, devices: Sequence[chex.Device] | None = None
                 f"Cannot replicate the {type(node).__name__} at {keystr(path)}. "
                 "If it is aux, pass `hka.pack(aux)`."
             )
-        return on_devices(*[jnp.asarray(node)] * len(devices))
+        return on_devices([jnp.asarray(node)[None]] * len(devices))
 
     return jax.tree.map_with_path(place, tree, is_leaf=_is_divided_state)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from haiku_aux._tree.paths import Tree, from_keys
 from haiku_aux.optim._division import Param
+from haiku_aux.optim._layers import with_stack_axes
 from haiku_aux.optim._packing import Buffers, Packing, join, plan_rounds
 
 
@@ -68,16 +69,12 @@ class WholeState:
     def plain_states(self, xp: ModuleType) -> dict[Param, Any]:
         """The states as they are packed."""
 
-        def for_each_layer(param: Param) -> Any:
-            def array(leaf: Any) -> Any:
-                # `optax.tree.set` puts a single number where there was one for each layer.
-                leaf = xp.asarray(leaf)
-                return leaf if leaf.ndim else xp.broadcast_to(leaf, param.stack_shape)
-
+        def plain(param: Param) -> Any:
             module, name = param.key
-            return jax.tree.map(array, with_plain_keys(self.states[module][name]))
+            state = jax.tree.map(xp.asarray, with_plain_keys(self.states[module][name]))
+            return with_stack_axes(state, param.stack_shape, xp)
 
-        return {param: for_each_layer(param) for param in self.params}
+        return {param: plain(param) for param in self.params}
 
     def shares(self, owners: Sequence[int], devices: int) -> list[StateShare]:
         """The shares of some of so many devices, on the host."""

@@ -1,7 +1,7 @@
 """Runs a transformation on each layer of a parameter by itself."""
 
 import functools
-import zlib
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import chex
@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 from optax import GradientTransformationExtraArgs as Transformation
+
+from haiku_aux._tree.paths import seed_for
 
 
 class LayerRule(NamedTuple):
@@ -30,6 +32,11 @@ def over_layers(tx: Transformation, stack_shape: tuple[int, ...]) -> Transformat
     return tx
 
 
+def with_stack_axes(state: optax.OptState, stack_shape: tuple[int, ...], xp: ModuleType) -> Any:
+    """The state with a value for each layer, where `optax.tree.set` has put a single number."""
+    return jax.tree.map(lambda x: x if xp.ndim(x) else xp.broadcast_to(x, stack_shape), state)
+
+
 def _over_first_axis(tx: Transformation, layers: int) -> Transformation:
     def init_layer(param: chex.Array, index: chex.Array) -> optax.OptState:
         return _fold_into_keys(tx.init(param), index)
@@ -37,14 +44,10 @@ def _over_first_axis(tx: Transformation, layers: int) -> Transformation:
     def init(param: chex.Array) -> optax.OptState:
         return jax.vmap(init_layer)(param, jnp.arange(layers))
 
-    def one_for_each_layer(leaf: chex.Array) -> chex.Array:
-        # `optax.tree.set` puts a single number where there was one for each layer.
-        return leaf if jnp.ndim(leaf) else jnp.broadcast_to(leaf, (layers,))
-
     def update(
         update: chex.Array, state: optax.OptState, param: chex.Array | None = None, **extra: object
     ) -> tuple[chex.Array, optax.OptState]:
-        state = jax.tree.map(one_for_each_layer, state)
+        state = with_stack_axes(state, (layers,), jnp)
         return jax.vmap(functools.partial(tx.update, **extra))(update, state, param)
 
     return Transformation(init, update)
@@ -52,7 +55,7 @@ def _over_first_axis(tx: Transformation, layers: int) -> Transformation:
 
 def _with_own_keys(tx: Transformation, path: str) -> Transformation:
     """A rule gives every parameter the same seed, and so would give them the same noise."""
-    seed = zlib.crc32(path.encode(errors="replace"))
+    seed = seed_for(path)
 
     def init(param: chex.Array) -> optax.OptState:
         return _fold_into_keys(tx.init(param), seed)
