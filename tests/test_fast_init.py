@@ -1,3 +1,5 @@
+import itertools
+
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -5,6 +7,7 @@ import numpy as np
 import pytest
 
 import haiku_aux as hka
+from haiku_aux._fast import draws
 from tests.catalogue import CALLS
 from tests.models import KEY, TOKENS, assert_identical, cases, flat, normal, transformer
 from tests.situations import SITUATIONS, layer
@@ -119,13 +122,162 @@ def test_inside_jit_and_with_mup():
     )
 
 
-def test_an_init_that_cannot_be_traced():
-    with pytest.raises(ValueError, match=r"cannot be traced.*model\.init"):
-        hka.fast_init(hk.transform(lambda x: layer(x) if x.sum() > 0 else x), KEY, X)
+def get(init, dtype=jnp.float32, name="w"):
+    return hk.get_parameter(name, [8], dtype, init)
 
 
-def get(init, dtype=jnp.float32):
-    return hk.get_parameter("w", [8], dtype, init)
+def keep(value, name="w"):
+    return hk.get_parameter(name, value.shape, value.dtype, lambda *_: value)
+
+
+READS = {
+    "bool": lambda y: 2.0 if y.sum() > 0 else 3.0,
+    "float": lambda y: float(y.sum()),
+    "item": lambda y: y.sum().item(),
+    "index": lambda y: [0.1, 0.2, 0.3, 0.4, 0.5, 0.6][y.argmax()],
+    "numpy": lambda y: np.median(np.asarray(y)),
+    "list": lambda y: y.block_until_ready().tolist()[0][0],
+    "in_a_loop": lambda y: jax.lax.fori_loop(0, 2, lambda _, c: c + np.asarray(y).max(), 0.0),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_an_init_that_reads_values_in_python(name):
+    model = hk.transform(lambda x: get(INIT.Constant(READS[name](layer(x)))))
+    assert_same_result(hka.fast_init(model, KEY, X), model.init(KEY, X))
+    with pytest.raises(ValueError, match=r"cannot be traced.*real arrays"):
+        hka.fast_init(model, KEY, jax.ShapeDtypeStruct(X.shape, X.dtype))
+
+
+def test_indexing_by_the_input_needs_no_values():
+    def forward(x):
+        y = layer(x)
+        return y[x.argmax()], y[x.argmax(1)], jnp.roll(y, x.argmax()), y ** x.argmax()
+
+    actual = hka.fast_init(hk.transform(forward), KEY, jax.ShapeDtypeStruct(X.shape, X.dtype))
+    assert_identical(actual, hk.transform(layer).init(KEY, X))
+
+
+def with_a_reference(y):
+    reference = jax.new_ref(y)
+    reference[0] += 1
+    before = reference[...]
+    reference[1] *= 3
+    return before + reference[...]
+
+
+def looped(y):
+    first, both = jax.lax.scan(lambda c, row: ((c[0] + row, c[1] * row), c), (y[0], y[1]), y)
+    keep(first[0], "early")
+    for index in range(
+        10
+    ):  # Enough that the early result is computed before the rest is asked for.
+        get(jnp.ones, name=f"between{index}")
+    return both[1]
+
+
+USES = {
+    "concrete_exponent": lambda y: y ** jnp.asarray(7),
+    "concrete_bounds": lambda y: jax.lax.fori_loop(0, jnp.asarray(3), lambda i, c: c * 0.3 + i, y),
+    "cond": lambda y: jax.lax.cond(y.sum() > 0, lambda: (y * 0.3 + 1, y), lambda: (-y, y))[0],
+    "remat": lambda y: jax.checkpoint(lambda y: (y * 0.3 + 0.7, y.sum()))(y)[0],
+    "scatter": lambda y: y.at[jnp.array([0, 0]), 1].add(0.3),
+    "solve": lambda y: jnp.linalg.solve(y.T @ y + jnp.eye(3), y.T),
+    "donation": lambda y: jax.jit(lambda a: a * 0.3 + 1, donate_argnums=0)(y + 1),
+    "reference": with_a_reference,
+    "a_loop_read_twice": looped,
+}
+
+
+@pytest.mark.parametrize("name", cases(USES, quick=["concrete_exponent", "a_loop_read_twice"]))
+def test_a_parameter_that_is_computed_from_the_forward_pass(name):
+    model = hk.transform(lambda x: keep(USES[name](layer(x))))
+    assert_same_result(hka.fast_init(model, KEY, X), model.init(KEY, X))
+
+
+def test_equal_scalars_have_buffers_of_their_own():
+    def forward(x):
+        for name in "ab":
+            hk.get_parameter(name, [], init=jnp.zeros)
+            keep(jax.device_put(jnp.ones(())), f"moved_{name}")
+
+    params = hka.fast_init(hk.transform(forward), KEY, X)["~"]
+    assert len({value.unsafe_buffer_pointer() for value in params.values()}) == 4
+
+
+def test_an_array_that_the_model_keeps_is_explained_by_jax():
+    kept = []
+    hka.fast_init(hk.transform(lambda x: kept.append(layer(x))), KEY, X)
+    with pytest.raises(jax.errors.UnexpectedTracerError):
+        kept[0] + 1
+
+
+SAMPLERS = {
+    "normal": lambda key, *like: jax.random.normal(key, *like),
+    "truncated": lambda key, *like: jax.random.truncated_normal(key, -1.5, 2, *like),
+    "uniform": lambda key, *like: jax.random.uniform(key, *like, -0.3, 0.9),
+}
+
+
+def drawing(sampler, shapes, dtype=jnp.float32):
+    def forward():
+        for index, shape in enumerate(shapes):
+            keep(sampler(hk.next_rng_key(), shape, dtype), f"w{index}")
+
+    return hk.transform(forward)
+
+
+@pytest.fixture
+def lengths_drawn(monkeypatch):
+    lengths, flat_draw = set(), draws._flat_draw
+    spy = lambda distribution, length: lengths.add(length) or flat_draw(distribution, length)
+    monkeypatch.setattr(draws, "_flat_draw", spy)
+    return lengths if jax.default_backend() == "cpu" else pytest.skip("Draws are shared on CPUs.")
+
+
+@pytest.mark.parametrize(
+    "name, dtype",
+    cases(
+        list(itertools.product(SAMPLERS, ["float32", "bfloat16", "float16", "float64"])),
+        quick=[("truncated", "float32")],
+    ),
+)
+def test_draws_of_any_shape_are_cut_from_the_longest(name, dtype, lengths_drawn):
+    random = np.random.default_rng(list(f"{name}{dtype}".encode()))
+    shapes = [tuple(random.integers(1, 20, rank).tolist()) for rank in (0, 2, 3)] + [(301, 67)]
+    model = drawing(SAMPLERS[name], shapes, dtype)
+    with jax.enable_x64(dtype == "float64"):
+        assert_same_result(hka.fast_init(model, KEY), model.init(KEY))
+    assert lengths_drawn == {301 * 67}
+
+
+def test_a_shape_gets_its_own_program_once_sharing_wastes_too_much(lengths_drawn, monkeypatch):
+    monkeypatch.setattr(draws, "_MOST_WASTED", 250)
+    hka.fast_init(drawing(SAMPLERS["uniform"], [(100,), (90,), (90,), (8,), (8,), (8,)]), KEY)
+    assert lengths_drawn == {100, 8}
+
+
+@jax.jit
+def _normal(key):
+    return jax.random.normal(key, (2, 3)).T
+
+
+NOT_CUT = {
+    "a_namesake": (lambda key, *_: _normal(key), KEY),
+    "bounds_by_column": (lambda k, s, d: jax.random.uniform(k, s, d, jnp.arange(3.0), 9), KEY),
+    "mapped": (lambda k, s, d: jax.vmap(jax.random.normal)(jax.random.split(k, s[0])), KEY),
+    "complex": (lambda key, shape, _: jax.random.normal(key, shape, jnp.complex64), KEY),
+    "another_generator": (SAMPLERS["normal"], jax.random.key(0, impl="rbg")),
+}
+
+
+@pytest.mark.parametrize("name", cases([*NOT_CUT, "old_layout"], quick=["a_namesake"]))
+def test_other_draws_are_not_cut(name, lengths_drawn):
+    sampler, key = NOT_CUT.get(name, (SAMPLERS["normal"], KEY))
+    model = drawing(sampler, [(2, 3), (5, 3)])
+    with jax.threefry_partitionable(name != "old_layout"):
+        assert_same_result(hka.fast_init(model, key), model.init(key))
+    assert not lengths_drawn
 
 
 def under_setting(setting, function):
@@ -148,6 +300,16 @@ def changed_in_place(x):
 
 DEVICE = jax.devices()[-1]
 ROWS = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+
+
+def sharded_with_a_closure(x):
+    scale = get(INIT.RandomUniform(), name="v")
+    function = lambda rows: rows * scale.sum() + 0.3
+    return keep(
+        jax.shard_map(function, mesh=ROWS.mesh, in_specs=ROWS.spec, out_specs=ROWS.spec)(scale)
+    )
+
+
 PLACED = {
     "sharded_zeros": lambda x: get(lambda *args: jnp.zeros(*args, device=ROWS)),
     "ones_on_a_device": lambda x: get(lambda *args: jnp.ones(*args, device=DEVICE)),
@@ -160,17 +322,31 @@ PLACED = {
         jax.enable_x64, lambda: get(lambda *_: jnp.asarray(np.full(8, 0.1)))
     ),
     "inner_disable_jit": under_setting(jax.disable_jit, lambda: get(jnp.ones)),
+    "inner_generator": under_setting(
+        lambda: jax.threefry_partitionable(False), lambda: get(INIT.RandomUniform())
+    ),
+    "shard_map": sharded_with_a_closure,
+    "pmap": lambda x: keep(jax.pmap(lambda row: row * 0.3 + 1)(get(jnp.ones, name="v"))),
 }
 
 
 @pytest.mark.parametrize("name", PLACED)
 def test_devices_and_settings_that_the_model_chooses(name):
-    model = hk.transform(PLACED[name])
-    actual, expected = hka.fast_init(model, KEY, X), model.init(KEY, X)
+    def forward(x):
+        # The first must be made under the outer settings. The second must be drawn only once.
+        get(INIT.RandomUniform(), name="before")
+        get(lambda *_: random.normal(size=8), name="numpy")
+        PLACED[name](x)
+        get(jnp.ones, name="after")
+
+    model = hk.transform(forward)
+    random = np.random.default_rng(0)
+    expected = model.init(KEY, X)
+    random = np.random.default_rng(0)
+    actual = hka.fast_init(model, KEY, jax.ShapeDtypeStruct(X.shape, X.dtype))
     assert_same_result(actual, expected)
-    assert actual["~"]["w"].sharding == expected["~"]["w"].sharding
-    with pytest.raises(ValueError, match="Pass real arrays"):
-        hka.fast_init(model, KEY, jax.ShapeDtypeStruct(X.shape, X.dtype))
+    for key in ("before", "w", "after"):
+        assert actual["~"][key].sharding == expected["~"][key].sharding
 
 
 @pytest.mark.parametrize(

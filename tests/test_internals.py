@@ -1,5 +1,6 @@
 """Pins what we assume of other libraries' insides, so that a new release fails here first."""
 
+import concurrent.futures
 import gc
 import weakref
 
@@ -9,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.extend import core
 
 import haiku_aux as hka
 from haiku_aux._capture import haiku_internals, jax_internals
+from haiku_aux._fast.recorder import Recorder
+from haiku_aux._fast.runner import Runner
 from haiku_aux.optim import _optax_internals as optax_internals
 from tests.models import KEY, Calls, transparent_stack
 from tests.situations import gated, half_precision, layer
@@ -152,31 +156,39 @@ def test_an_init_that_a_cache_could_skip_is_recognised():
         assert not haiku_internals.always_runs_python(adapt(jitted).init)
 
 
-def ignore(*_):
-    pass
+@pytest.fixture
+def recorder():
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        yield Recorder(Runner(pool))
 
 
-def test_tracing_like_eager_keeps_the_calls_that_tracing_opens():
-    def function(x):
-        with jax_internals.tracing_like_eager(ignore, lambda *call: seen.append(call[2]["name"])):
-            return jax.nn.relu(jnp.mean(x))
-
-    seen = []
-    assert [eqn.primitive.name for eqn in jax.make_jaxpr(function)(X).eqns] == ["jit", "jit"]
-    assert seen == ["_mean", "relu"]
+def test_one_call_is_recorded_for_each_program_of_eager_jax(recorder):
+    with core.set_current_trace(recorder):
+        result = jax.nn.relu(jnp.mean(X))
+        keys = list(jax.random.split(KEY, 3))
+    assert result.call.args[0].call.args == [X] and result.call.operation.jaxpr
+    assert len({key.call for key in keys}) == 1
+    mean, *keys = recorder.compute([result, *keys])
+    assert mean == 1 and keys == list(jax.random.split(KEY, 3))
 
 
 @pytest.mark.parametrize("device", [None, jax.devices()[-1]])
-@pytest.mark.parametrize("make", [jnp.zeros, jnp.arange, jnp.asarray, jnp.eye])
-def test_a_choice_of_device_is_seen(make, device):
-    def function():
-        look = lambda *operation: seen.append(jax_internals.chooses_devices(*operation))
-        with jax_internals.tracing_like_eager(look, ignore):
-            return make(3, device=device)
+@pytest.mark.parametrize(
+    "make",
+    [jnp.zeros, jnp.arange, jnp.asarray, jnp.eye, lambda n, **to: jnp.full(n, X.sum(), **to)],
+)
+def test_a_choice_of_device_is_seen(recorder, make, device):
+    with core.set_current_trace(recorder):
+        result = make(3, device=device)
+    (actual,), expected = recorder.compute([result]), make(3, device=device)
+    assert (actual.sharding, actual.committed) == (expected.sharding, expected.committed)
 
-    seen = []
-    jax.make_jaxpr(function)()
-    assert any(seen) == (device is not None)
+
+def test_compile_time_evaluation_gives_real_arrays(recorder):
+    with core.set_current_trace(recorder):
+        lazy = X + 1
+        with jax.ensure_compile_time_eval():
+            assert not isinstance(X + 1, jax.core.Tracer) and isinstance(lazy + 1, jax.core.Tracer)
 
 
 def test_shapes_only_reuses_tracers_of_the_right_type():

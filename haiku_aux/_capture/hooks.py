@@ -1,6 +1,7 @@
 """Our creator, getter and method interceptor. One set serves all the nested scopes."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -40,10 +41,28 @@ def _using_jax_caches() -> contextlib.AbstractContextManager[object]:
     return _NOTHING if _jax_cache_key.value is None else _jax_cache_key(None)
 
 
+@dataclasses.dataclass
+class _Watcher:
+    """A creator that changes nothing and knows boxes, so that it may stand outside our hooks."""
+
+    notify: Callable[[object], None]
+
+    def __call__(self, next_creator: NextCreator, *arguments: Any) -> Any:
+        shape, dtype, init, _ = arguments
+        stored = next_creator(shape, dtype, init)
+        self.notify(unbox(stored))
+        return stored
+
+
+def watching_new_params(notify: Callable[[object], None]) -> contextlib.AbstractContextManager[Any]:
+    """Shows `notify` the value of each parameter that is created in this block."""
+    return hk.custom_creator(_Watcher(notify))
+
+
 @contextlib.contextmanager
 def installed() -> Iterator[None]:
     """Installs the hooks, which must be outermost to decide what is stored."""
-    outer_hooks = haiku_internals.parameter_hooks()
+    outer_hooks = [hook for hook in haiku_internals.parameter_hooks() if type(hook) is not _Watcher]
     if outer_hooks:
         name = getattr(outer_hooks[0], "__qualname__", outer_hooks[0])
         raise OrderingError(

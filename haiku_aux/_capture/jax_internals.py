@@ -1,14 +1,12 @@
 """What we know of the undocumented side of JAX's tracing. `tests/test_internals.py` pins it."""
 
 import contextlib
-import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import chex
 import jax
-import numpy as np
 from jax.extend import core
 from jax.typing import DTypeLike
 
@@ -20,30 +18,8 @@ UNNAMED_PMAP_AXIS = "_internal_pmap_axis_name"
 _KEEP_VALUES = ("convert_element_type", "sharding_constraint", "device_put", "copy")
 
 
-def _snapshot(value: object) -> object:
-    """JAX holds on to a NumPy array without copying it, though its owner may yet change it."""
-    return value.copy() if isinstance(value, np.ndarray) else value
-
-
-class _ObservingTrace(jax.core.Trace):
-    """Hands everything to the trace beneath it, but first shows each primitive to a handler."""
-
-    def __init__(self, handle: Handler, prepare: Callable[[object], object]) -> None:
-        super().__init__()
-        with core.take_current_trace() as beneath:
-            self.beneath = beneath
-        self.handle = handle
-        self.prepare = prepare
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.beneath, name)
-
-    def stage_value(self, value: object) -> Any:
-        return self.beneath.stage_value(self.prepare(value))
-
-    def process_primitive(self, primitive: core.Primitive, args: Any, params: Params, /) -> Any:
-        args = [self.prepare(arg) for arg in args]
-        return self.handle(self.beneath.process_primitive, primitive, args, params)
+class InliningTrace(jax.core.Trace):
+    """Calls a function that has custom derivatives like any other, as eager JAX does."""
 
     def process_call(self, primitive: object, function: Any, *rest: Any, **_: object) -> Any:
         return self._inline(function, rest[0])
@@ -60,54 +36,23 @@ class _ObservingTrace(jax.core.Trace):
             return function.call_wrapped(*args)
 
 
-@contextlib.contextmanager
-def tracing_like_eager(
-    on_operation: Callable[[core.Primitive, Sequence[Any], Params], None],
-    on_jitted_call: Callable[[core.Primitive, Sequence[Any], Params], None],
-) -> Iterator[None]:
-    """Under `make_jaxpr`, gives one equation for each call that eager JAX would compile.
+class _ObservingTrace(InliningTrace):
+    """Hands everything to the trace beneath it, but first shows each primitive to a handler."""
 
-    Left alone, tracing opens up many of `jax.numpy`'s functions, and XLA rounds differently once
-    operations are parted. NumPy arrays are copied when they are used, as eager JAX reads them then.
-    """
-    (jitted_call,) = jax.make_jaxpr(jax.jit(lambda x: -x))(0.0).eqns
+    def __init__(self, handle: Handler) -> None:
+        super().__init__()
+        with core.take_current_trace() as beneath:
+            self.beneath = beneath
+        self.handle = handle
 
-    def handle(process: Process, primitive: core.Primitive, args: Any, params: Params) -> Any:
-        on_operation(primitive, args, params)
-        if primitive is jitted_call.primitive:
-            params = {**params, "inline": jitted_call.params["inline"]}
-            with jitted_call.ctx.manager:  # Every equation runs under one, and caches count it.
-                on_jitted_call(primitive, args, params)
-        return process(primitive, args, params)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.beneath, name)
 
-    with core.set_current_trace(_ObservingTrace(handle, _snapshot)):
-        yield
+    def stage_value(self, value: object) -> Any:
+        return self.beneath.stage_value(value)
 
-
-def chooses_devices(primitive: core.Primitive, args: Sequence[Any], params: Params) -> bool:
-    """Whether this operation, which is being traced, would not run on the default device."""
-    if primitive.name in ("device_put", "sharding_constraint"):
-        return True
-    if any(_is_concrete(arg) and arg.committed for arg in args):
-        return True
-    shardings = [params.get("sharding"), *params.get("out_shardings", ())]
-    if primitive.name == "broadcast_in_dim":
-        shardings.append(_sharding_given_to_full())
-    return any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
-
-
-def _is_concrete(value: object) -> bool:
-    return not isinstance(value, jax.core.Tracer) and isinstance(value, jax.Array)
-
-
-def _sharding_given_to_full() -> object:
-    """`jnp.zeros(..., device=)` drops its device when traced, so only the call stack shows it."""
-    frame: Any = sys._getframe()
-    for _ in range(12):
-        if frame.f_code is jax.lax.full.__code__:
-            return frame.f_locals["sharding"]
-        frame = frame.f_back
-    return None
+    def process_primitive(self, primitive: core.Primitive, args: Any, params: Params, /) -> Any:
+        return self.handle(self.beneath.process_primitive, primitive, args, params)
 
 
 class ShapesOnly:
@@ -119,7 +64,7 @@ class ShapesOnly:
     def __init__(self) -> None:
         self._results: dict[object, Any] = {}
         self._casts: dict[int, tuple[object, object]] = {}  # By id: a result, and its argument.
-        self._trace = _ObservingTrace(self._handle, lambda value: value)
+        self._trace = _ObservingTrace(self._handle)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

@@ -1,88 +1,68 @@
-"""Runs a jaxpr one equation at a time, while the distinct ones compile side by side."""
+"""Runs the calls that are needed one at a time, while their programs compile side by side."""
 
+import collections
 import concurrent.futures
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import chex
-import jax
-from jax.extend import core
+from haiku_aux._fast.calls import Call, Operation, schedule, value_of
+from haiku_aux._fast.draws import SharedDraws
+from haiku_aux._fast.settings import Settings
 
-_COMPILED_WHOLE = ("jit", "scan", "while", "cond")
-
-
-@dataclasses.dataclass(eq=False)
-class _Operation:
-    """One operation as eager JAX compiles it."""
-
-    function: jax.stages.Wrapped
-    compiled_for: set[tuple[object, ...]]  # The types of its arguments.
-
-
-@functools.lru_cache(maxsize=512)
-def _operation(primitive: core.Primitive, params: tuple[tuple[str, object], ...]) -> _Operation:
-    return _Operation(jax.jit(lambda *args: primitive.bind(*args, **dict(params))), set())
+_PARAMETERS_IN_A_BATCH = 8
 
 
 class Runner:
-    """Compiles in a pool of threads. Everything else stays in this one, under its settings."""
+    """Compiles in a pool of threads. All else stays in this one, since settings belong to it."""
 
     def __init__(self, pool: concurrent.futures.Executor) -> None:
+        self.settings = Settings()
         self._pool = pool
-        self._compiling: dict[object, list[concurrent.futures.Future[object]]] = {}
+        self._draws = SharedDraws()
+        self._needed_soon: list[object] = []
+        self._queue: collections.deque[tuple[Call, Sequence[Operation]]] = collections.deque()
+        self._started: set[Operation] = set()
+        self._compiling: dict[Operation, concurrent.futures.Future[object]] = {}
 
-    def start_on_sampler(
-        self, primitive: core.Primitive, args: Sequence[chex.Array], params: dict[str, object]
-    ) -> None:
-        """Starts to compile a sampler while the model is still being traced: those are slowest."""
-        if args and jax.dtypes.issubdtype(jax.typeof(args[0]).dtype, jax.dtypes.prng_key):
-            self._start_compiling(primitive, params, tuple(map(jax.typeof, args)))
+    def work_ahead_on(self, value: object) -> None:
+        """Gives the other cores work while the model goes on. It never waits for them."""
+        self._needed_soon.append(value)
+        if len(self._needed_soon) < _PARAMETERS_IN_A_BATCH:
+            return
+        if all(future.done() for future in self._compiling.values()):
+            with self.settings.restored():
+                self._run_queue()
+                self._enqueue(self._needed_soon)
+            self._needed_soon = []
 
-    def _start_compiling(
-        self, primitive: core.Primitive, params: dict[str, object], types: tuple[Any, ...]
-    ) -> Callable[..., object]:
-        operation = _operation(primitive, tuple(params.items()))
-        if types not in operation.compiled_for:
-            operation.compiled_for.add(types)
-            shapes = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
-            with jax.core.eval_context():
-                lowered = operation.function.lower(*shapes)
-            future = self._pool.submit(lowered.compile)
-            self._compiling.setdefault(operation.function, []).append(future)  # type: ignore[arg-type]
-        return operation.function
+    def compute(self, values: Sequence[Any]) -> list[Any]:
+        """The same values, with a real array for each lazy one."""
+        with self.settings.restored():
+            self._enqueue(values)
+            self._run_queue()
+        return list(map(value_of, values))
 
-    def _function_for(self, eqn: core.JaxprEqn) -> Callable[..., Any]:
-        name = eqn.primitive.name
-        eager_jax_opens_it = name not in _COMPILED_WHOLE and any(core.jaxprs_in_params(eqn.params))
-        if eager_jax_opens_it or eqn.effects:
-            params = eqn.primitive.get_bind_params(eqn.params)
-            return functools.partial(eqn.primitive.bind, **params)
-        with eqn.ctx.manager:
-            types = tuple(var.aval for var in eqn.invars)
-            return self._start_compiling(eqn.primitive, eqn.params, types)
+    def _enqueue(self, values: Sequence[object]) -> None:
+        calls = schedule(values)
+        steps = self._draws.steps_for(collections.Counter(call.operation for call in calls))
+        for operations in steps.values():
+            for operation in operations:
+                self._start_compiling(operation)
+        self._queue.extend((call, steps[call.operation]) for call in calls)
 
-    def run(
-        self, eqns: Sequence[core.JaxprEqn], values: dict[core.Var, Any], outvars: Sequence[Any]
-    ) -> list[chex.Array]:
-        """The values of `outvars`. Any other is freed after its last use."""
+    def _start_compiling(self, operation: Operation) -> None:
+        if operation.is_jitted and operation not in self._started:
+            self._started.add(operation)
+            lowered = operation.function.lower(*operation.inputs)  # type: ignore[attr-defined]
+            self._compiling[operation] = self._pool.submit(lowered.compile)
 
-        def read(var: core.Var | core.Literal) -> chex.Array:
-            return var.val if isinstance(var, core.Literal) else values[var]
-
-        last_reader = {}
-        for index, variables in enumerate([*(eqn.invars for eqn in eqns), outvars]):
-            last_reader.update({var: index for var in variables if isinstance(var, core.Var)})
-
-        functions = [self._function_for(eqn) for eqn in eqns]
-        for index, (eqn, function) in enumerate(zip(eqns, functions)):
-            for future in self._compiling.pop(function, ()):
-                future.result()
-            with eqn.ctx.manager:
-                result = function(*map(read, eqn.invars))
-            values.update(zip(eqn.outvars, result if eqn.primitive.multiple_results else [result]))
-            for var in eqn.invars:
-                if isinstance(var, core.Var) and last_reader[var] == index:
-                    values.pop(var, None)
-        return list(map(read, outvars))
+    def _run_queue(self) -> None:
+        while self._queue:
+            call, operations = self._queue.popleft()
+            arrays: Sequence[Any] = list(map(value_of, call.args))
+            call.args = ()  # This frees the arrays that nothing else reads.
+            for operation in operations:
+                if operation in self._compiling:
+                    self._compiling.pop(operation).result()
+                arrays = operation.function(*arrays)
+            call.results = arrays
