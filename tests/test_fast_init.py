@@ -361,6 +361,11 @@ def test_settings_around_the_call(setting):
     assert actual["~"]["w"].sharding == expected["~"]["w"].sharding
 
 
+def test_a_debugging_mode_needs_real_arrays():
+    with jax.debug_nans(), pytest.raises(ValueError, match=r"debugging mode.*Pass real arrays"):
+        hka.fast_init(hk.transform(layer), KEY, jax.ShapeDtypeStruct(X.shape, X.dtype))
+
+
 def test_a_key_on_another_device_takes_the_parameters_there():
     model, key = hk.transform(lambda x: get(INIT.RandomUniform())), jax.device_put(KEY, DEVICE)
     assert hka.fast_init(model, key, X)["~"]["w"].devices() == {DEVICE}

@@ -142,10 +142,14 @@ def test_only_what_is_fresh_is_computed_and_it_has_the_bits_of_init():
         return jax.pure_callback(lambda: pytest.fail("This was computed."), result)
 
     def forward(x, init=None):
-        return hk.Linear(3, name="head")(hk.Linear(4, False, init, name="body")(x))
+        for name in names:
+            x = hk.Linear(4, False, init, name=name)(x)
+        return hk.Linear(3, name="head")(x)
 
+    names = ["body", *(f"body_{index}" for index in range(20))]
     model = hka.wrap(hk.transform(forward))
-    aux, body = hka.describe(model, X), {"body/w": np.eye(4, dtype=np.float32)}
+    aux = hka.describe(model, X)
+    body = {f"{name}/w": np.eye(4, dtype=np.float32) for name in names}
     options = {"layout": "haiku", "fresh": HEAD, "init": lambda: model.init(KEY, X, init)}
     init = lambda shape, dtype: hk.next_rng_key().size * unaffordable(shape, dtype)
     loaded = hka.restore(body, aux, **options)
@@ -242,3 +246,59 @@ def test_export_is_strict_too():
         hka.export(PARAMS, AUX, rename={"out.weight": "hed/w"}, layout="torch")
     with pytest.raises(ValueError, match="more than once"):
         hka.export(PARAMS, AUX, rename={"head/b": "head/w"}, layout="torch")
+
+
+def using(product, shape):
+    model = hk.transform(lambda x: product(x, hk.get_parameter("w", shape, init=jnp.ones)))
+    return model, hka.infer_from_use(hka.describe(model, X), model, X)
+
+
+def test_a_square_matrix_follows_the_fan_axes_that_were_saved_with_it():
+    (old, old_aux), (new, aux) = using(jnp.dot, [4, 4]), using(jnp.inner, [4, 4])
+    params = like(old_aux)
+    loaded = hka.restore(hka.merge(params, old_aux), aux)
+    assert "transposed" in str(loaded)
+    np.testing.assert_allclose(new.apply(loaded.params, None, X), old.apply(params, None, X), 1e-5)
+
+    einsum = lambda formula: using(lambda x, w: jnp.einsum(formula, x, w), [4, 4, 4])[1]
+    old_aux, aux = einsum("bi,ijk->bjk"), einsum("bi,jki->bjk")
+    with pytest.raises(ValueError, match="the source has other fan axes"):
+        hka.restore(hka.merge(like(old_aux), old_aux), aux)
+
+
+@pytest.mark.parametrize(
+    "rename, message",
+    [
+        (list(RULES), "must map source names to paths"),
+        ({"a": 3}, "The rule for 'a' must be a path"),
+        ({"a": {"to": "b", "layout": "keras"}}, "must be 'torch' or 'haiku'"),
+        ({"a": ("b/{i}", "c")}, "the same placeholders"),
+        (RULES | {"out.weight": ("head/w", "head/typo")}, "head/typo, which the model lacks"),
+        (RULES | {"out.weight": ("head/w", "stack/k/w")}, "cannot lie side by side"),
+    ],
+)
+def test_a_bad_rule_is_explained(rename, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        restore(published(), rename=rename)
+
+
+def test_export_refuses_what_cannot_be_joined():
+    with pytest.raises(ValueError, match="cannot lie side by side"):
+        hka.export(PARAMS, AUX, rename={"both": ("head/w", "stack/k/w")}, layout="torch")
+    with pytest.raises(ValueError, match=r"head/b to h\.0\.0.*not a stack"):
+        hka.export(PARAMS, AUX, rename={"h.{i}.{j}": "head/b"}, layout="torch")
+
+
+def test_a_bad_source_is_explained(tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "config.json").write_text('{"hidden_size": 4}')
+    cases = [
+        ((PARAMS, AUX), r"pass `hka\.merge"),
+        (published() | {"out.bias": [0.0] * 3}, "Convert it to a NumPy or JAX array"),
+        ({"a/b": X, "a//b": X}, "two tensors named 'a/b'"),
+        (tmp_path / "empty", "holds no safetensors file"),
+        (tmp_path / "config.json", "no index of shards"),
+    ]
+    for source, message in cases:
+        with pytest.raises((TypeError, ValueError), match=message):
+            restore(source)

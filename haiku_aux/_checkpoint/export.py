@@ -55,10 +55,10 @@ class _Exporter:
             self._faults.add("These rules lead to no parameter", rule.targets[0].text, "", shapes)
         for paths, bindings in matches:
             source_index = tuple(int(bindings[name]) for name in rule.source_indices)
-            for index in np.ndindex(self._infos[paths[0]].shape[: len(rule.stack_indices)]):
-                numbers = dict(
-                    zip(rule.stack_indices, [*map(str, index), *"0" * len(rule.stack_indices)])
-                )
+            rank = len(rule.stack_indices)
+            sizes = (*self._infos[paths[0]].shape, *[1] * rank)[:rank]  # `add` refuses too few.
+            for index in np.ndindex(sizes):
+                numbers = dict(zip(rule.stack_indices, map(str, index)))
                 name = rule.source.fill(bindings | numbers)
                 self.add(name, source_index, paths, index, rule.layout)
 

@@ -110,12 +110,11 @@ class OwnFile:
             )
         metadata = stored.metadata()
         self._stored = stored
-        self._reader = codec.Reader(metadata[codec.FORMAT], self.tensor)
+        text = metadata[codec.FORMAT]
+        self._reader = codec.Reader(text, self.tensor)
         self._document = self._reader.document
         has_checksums = self._document["version"] > 1 or _HEADER_CHECKSUM in metadata
-        if has_checksums and metadata.get(_HEADER_CHECKSUM) != _text_checksum(
-            metadata[codec.FORMAT]
-        ):
+        if has_checksums and metadata.get(_HEADER_CHECKSUM) != _text_checksum(text):
             raise Unreadable(f"it is damaged, as its header fails its checksum. {_DAMAGED}")
         self._checksums = self._document["checksums"] if has_checksums else None
         missing = {*(self._checksums or ()), *self._param_tensors()}.difference(stored.keys())

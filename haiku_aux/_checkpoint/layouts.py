@@ -128,9 +128,8 @@ def _in_haiku_layout(info: Info, source_info: Info | None) -> list[Arrangement]:
     if not has_fan_axes(info):
         long_axes = [axis for axis in axes[len(info.stack_shape) :] if info.shape[axis] > 1]
         is_vector = info.role in ("bias", "norm") or len(long_axes) == 1
-        as_stored = _arrangement(
-            info, _each_alone(axes), long_axes[0] if is_vector and long_axes else None
-        )
+        fan_out_axis = long_axes[0] if is_vector and long_axes else None
+        as_stored = _arrangement(info, _each_alone(axes), fan_out_axis)
         if info.role != "bias":
             return [as_stored]
         return [
@@ -157,15 +156,12 @@ def _order_in_source(info: Info, source_info: Info | None) -> tuple[int, ...]:
         fans = each.fan_in_axes, each.fan_out_axes
         return [[axis - len(each.shape) for axis in axes] for axes in fans]
 
-    is_comparable = info.role == source_info.role and len(info.layer_shape) == len(
-        source_info.layer_shape
-    )
-    if not is_comparable or fans_from_the_end(info) == fans_from_the_end(source_info):
+    rank, source_fans = len(info.layer_shape), fans_from_the_end(source_info)
+    is_comparable = info.role == source_info.role and rank == len(source_info.layer_shape)
+    if not is_comparable or fans_from_the_end(info) == source_fans:
         return order
     swapped = (*order[:-2], order[-1], order[-2])
-    if len(info.layer_shape) == 2 and fans_from_the_end(
-        transposed(info, swapped)
-    ) == fans_from_the_end(source_info):
+    if rank == 2 and fans_from_the_end(transposed(info, swapped)) == source_fans:
         return swapped
     raise UnknownLayout(
         f"the source has other fan axes ({source_info!r}). Rearrange it yourself, and pass plain "

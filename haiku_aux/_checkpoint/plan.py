@@ -119,11 +119,9 @@ class Planner:
         if absent:
             for path in set(route.paths) - set(absent):  # The one fault is enough.
                 self._claims[path].append((route.target_index, name))
-            return (
-                "no rule matches it"
-                if absent == [name]
-                else f"its rule leads to {absent[0]}, which the model lacks"
-            )
+            if absent == [name]:
+                return "no rule matches it"
+            return f"its rule leads to {absent[0]}, which the model lacks"
         if self.fresh.issuperset(route.paths):
             return f"`fresh` selects {route.paths[0]}, so that is not loaded"
         infos = [self.targets[path] for path in route.paths]
@@ -163,7 +161,8 @@ class Planner:
                     for path, arrangement, factor in zip(route.paths, arrangements, factors)
                 ]
                 return Transfer(name, route.source_index, shape, pieces)
-            wanted += [] if shape is None else [shape]
+            if shape is not None:
+                wanted.append(shape)
         if not wanted:
             raise UnknownLayout("they cannot lie side by side along their fan-out")
         paths = " with ".join(route.paths)

@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import haiku as hk
 import jax
 from tabulate import tabulate
 
@@ -16,11 +15,11 @@ from haiku_aux._checkpoint.safetensors_file import PathLike
 from haiku_aux._checkpoint.sources import Source, open_source
 from haiku_aux._checkpoint.state import carried_state, state_infos
 from haiku_aux._errors import listing
-from haiku_aux._fast.init import fast_init
+from haiku_aux._fast.lazily import run_lazily
 from haiku_aux._info.compatible import assert_compatible
 from haiku_aux._info.lookup import require_infos
 from haiku_aux._info.record import Info
-from haiku_aux._select.masks import select
+from haiku_aux._select.masks import selected_paths
 from haiku_aux._select.selectors import Selector
 from haiku_aux._tree.box import unbox
 from haiku_aux._tree.paths import (
@@ -103,10 +102,7 @@ def restore(
         raise ValueError("`fresh` needs `init`, such as `init=lambda: model.init(rng, x)`.")
     state_targets = _checked_state_of(init, aux, infos) if init else {}
     targets = dict(items(infos)) | dict(items(state_targets))
-    fresh_paths = set()
-    if fresh is not None:
-        selected = select(from_keys(by_key(aux) | by_key(state_targets)), fresh)
-        fresh_paths = {path for path, chosen in items(selected) if chosen}
+    fresh_paths = selected_paths(from_keys(by_key(aux) | by_key(state_targets)), fresh)
     globs = [unused] if isinstance(unused, str) else list(unused)
 
     with open_source(source) as opened:
@@ -149,13 +145,11 @@ def _checked_state_of(init: Callable[[], Any], aux: Tree, infos: TreeOf[Info]) -
 
 
 def _fresh_values(init: Callable[[], Any], paths: set[str]) -> dict[str, Any]:
-    """`fast_init` drops whatever the result does not need, and keeps the bits of the rest."""
-
-    def just_the_fresh(rng: None) -> DictTree:
+    def just_the_fresh() -> dict[str, Any]:
         trees = _unboxed_params_and_state(init())
-        return {"fresh": {p: value for tree in trees for p, value in items(tree) if p in paths}}
+        return {path: value for tree in trees for path, value in items(tree) if path in paths}
 
-    return fast_init(hk.Transformed(just_the_fresh, None), None)["fresh"]  # type: ignore[arg-type]
+    return run_lazily(just_the_fresh, returns_every_parameter=False)
 
 
 def _rows(

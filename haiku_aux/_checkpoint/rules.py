@@ -17,7 +17,7 @@ _NUMBERED_MODULE = re.compile(r"_\{(\w+)\}(?=/)")
 _EITHER = re.compile(f"{_NUMBERED_MODULE.pattern}|{_PLACEHOLDER.pattern}")
 
 
-def placeholders(text: str) -> list[str]:
+def _placeholders(text: str) -> list[str]:
     """Their names, in order."""
     return list(dict.fromkeys(_PLACEHOLDER.findall(text)))
 
@@ -29,10 +29,12 @@ class Pattern:
         self.text = text
         parts, end, seen = [], 0, set()
         for found in _EITHER.finditer(text):
-            name = found[1] or found[2]
-            wanted = "[0-9]+" if name in indices else "[^/]+?" if found[1] else ".+?"
+            name, numbers_a_module = found[1] or found[2], bool(found[1])
+            any_text = "[^/]+?" if numbers_a_module else ".+?"
+            wanted = "[0-9]+" if name in indices else any_text
             group = f"(?P=p{name})" if name in seen else f"(?P<p{name}>{wanted})"
-            parts += [re.escape(text[end : found.start()]), f"(?:_{group})?" if found[1] else group]
+            parts.append(re.escape(text[end : found.start()]))
+            parts.append(f"(?:_{group})?" if numbers_a_module else group)
             end = found.end()
             seen.add(name)
         self._regex = re.compile("".join([*parts, re.escape(text[end:])]), re.DOTALL)
@@ -89,8 +91,8 @@ def _parse_rule(source: str, given: object, layout: str) -> Rule:
             f"The rule for {source!r} must be a path, a tuple of paths, or "
             f"{{'to': ..., 'layout': ...}}, not {given!r}."
         )
-    of_source, of_targets = placeholders(source), placeholders(targets[0])
-    if any(set(placeholders(target)) != set(of_targets) for target in targets):
+    of_source, of_targets = _placeholders(source), _placeholders(targets[0])
+    if any(set(_placeholders(target)) != set(of_targets) for target in targets):
         raise ValueError(f"In the rule for {source!r}, give all the paths the same placeholders.")
     stack_indices = [name for name in of_source if name not in of_targets]
     source_indices = [name for name in of_targets if name not in of_source]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from haiku_aux._dataflow.flow import Flow, Param
 from haiku_aux._dataflow.graph import Node, Value
 from haiku_aux._dataflow.kernels import contraction_of, result_layout, sides_of
-from haiku_aux._dataflow.views import NO_AXES, Axes, Layout, Use, follow_layout
+from haiku_aux._dataflow.views import NO_AXES, Axes, Layout, Use, follow_layout, stored_axes
 
 _REACH = 48
 
@@ -34,8 +34,8 @@ def _expert_axes_from(param: Param, use: Use, flow: Flow) -> Iterator[tuple[Para
         if node.op == "mul" and routers:
             routed |= _leading_part(layout, routers[0].varying_axes())
         elif node.op == "reduce" and node.detail == "sum":
-            kept = NO_AXES.union(*[layout[axis] for axis in node.axis_map if axis is not None])
-            yield param, (routed & NO_AXES.union(*layout)) - kept
+            kept = stored_axes(layout[axis] for axis in node.axis_map if axis is not None)
+            yield param, (routed & stored_axes(layout)) - kept
         elif node.op == "contract":
             yield from _expert_axes_in_product(param, node, value, layout, routed, routers, flow)
         own.update(node.outputs)
@@ -47,7 +47,7 @@ def _leading_part(layout: Layout, axes: set[int]) -> Axes:
     chosen = [axis for axis in ours if axis in axes]
     if chosen == ours or chosen != ours[: len(chosen)]:
         return NO_AXES
-    return NO_AXES.union(*[layout[axis] for axis in chosen])
+    return stored_axes(layout[axis] for axis in chosen)
 
 
 def _expert_axes_in_product(
@@ -77,4 +77,4 @@ def _expert_axes_in_product(
                 expert_labels |= {labels[operand][a] for a in sides.shared if view.layout[a]}
                 axes = [a for a, label in enumerate(labels[operand]) if label in expert_labels]
                 yield kernel, view.along(axes)
-    yield param, NO_AXES.union(*[a for a, label in zip(layout, ours) if label in expert_labels])
+    yield param, stored_axes(axes for axes, label in zip(layout, ours) if label in expert_labels)

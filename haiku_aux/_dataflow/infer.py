@@ -41,20 +41,25 @@ def infer_from_use(aux: Tree, model: AnyModel, /, *args: object, **kwargs: objec
     readings = {p: read_uses(p, flow) for p in flow.params.values() if _is_open(p.info)}
     _drop_expert_axes(readings, flow)
     _confirm_by_bias(readings, flow)
-    filled = {key: _fill(param, readings) for key, param in flow.params.items()}
-    if any(_is_open(info) for info in filled.values()):
+
+    def fill_all() -> dict[Param, Info]:
+        return {param: _fill(param, readings) for param in flow.params.values()}
+
+    filled = fill_all()
+    if any(map(_is_open, filled.values())):
         _confirm_by_siblings(readings, list(filled.values()))
-        filled = {key: _fill(param, readings) for key, param in flow.params.items()}
-        weights = {flow.params[key] for key, info in filled.items() if info.role == "weight"}
+        weights = {param for param, info in fill_all().items() if info.role == "weight"}
         _recognize_inputs_of_weights(readings, weights, flow)
-        filled = {key: _fill(param, readings) for key, param in flow.params.items()}
-    filled = {key: _marking_convolution(info, flow.params[key]) for key, info in filled.items()}
-    return with_infos(aux, from_keys(with_stack_kinds(filled, flow)))
+        filled = fill_all()
+    marked = {param.key: _marking_convolution(info, param) for param, info in filled.items()}
+    return with_infos(aux, from_keys(with_stack_kinds(marked, flow)))
 
 
 def _marking_convolution(info: Info, param: Param) -> Info:
     """Fan axes do not tell a kernel's window from its channels, but other layouts part them."""
-    for use in param.uses if info.role == "weight" and info.source != "rule" else ():
+    if info.role != "weight" or info.source == "rule":
+        return info
+    for use in param.uses:
         convolution = use.node.detail
         if isinstance(convolution, Convolution) and use.value is use.node.inputs[1]:
             channels = use.view.layout[convolution.kernel_channel_axis]
@@ -99,7 +104,9 @@ def _confirm_by_bias(readings: Readings, flow: Flow) -> None:
         return
     for param in flow.params.values():
         is_bias = param.info.role == "bias" or Reading(("bias",)) in readings.get(param, ())
-        for use in param.uses if is_bias else ():
+        if not is_bias:
+            continue
+        for use in param.uses:
             layer = sums.layer_awaiting_bias(use, flow) if use.node.op == "add" else None
             if layer and layer.kernel in readings:
                 readings[layer.kernel] = [

@@ -13,74 +13,18 @@ from jax.extend import core
 from haiku_aux._capture.jax_internals import open_jaxpr, scan_argument_counts
 from haiku_aux._dataflow.graph import Contraction, Convolution, Loop, Node, Value
 
-_COPIES = frozenset(
-    [
-        "convert_element_type",
-        "copy",
-        "device_put",
-        "name",
-        "reduce_precision",
-        "reshard",
-        "sharding_constraint",
-        "stop_gradient",
-        "pvary",
-        "pbroadcast",
-        "layout_constraint",
-    ]
-)
-_SLICES = frozenset(["slice", "dynamic_slice", "split", "pad", "rev", "tile"])
-_ELEMENTWISE = frozenset(
-    [
-        "abs",
-        "add",
-        "add_any",
-        "and",
-        "atan",
-        "atan2",
-        "cbrt",
-        "ceil",
-        "clamp",
-        "cos",
-        "cosh",
-        "div",
-        "eq",
-        "erf",
-        "erfc",
-        "exp",
-        "exp2",
-        "expm1",
-        "floor",
-        "ge",
-        "gt",
-        "integer_pow",
-        "is_finite",
-        "le",
-        "log",
-        "log1p",
-        "logistic",
-        "lt",
-        "max",
-        "min",
-        "mul",
-        "ne",
-        "neg",
-        "not",
-        "or",
-        "pow",
-        "rem",
-        "round",
-        "rsqrt",
-        "select_n",
-        "sign",
-        "sin",
-        "sinh",
-        "sqrt",
-        "square",
-        "sub",
-        "tan",
-        "tanh",
-    ]
-)
+_COPIES = {
+    "convert_element_type", "copy", "device_put", "layout_constraint", "name", "pbroadcast",
+    "pvary", "reduce_precision", "reshard", "sharding_constraint", "stop_gradient",
+}  # fmt: skip
+_SLICES = {"slice", "dynamic_slice", "split", "pad", "rev", "tile"}
+_ELEMENTWISE = {
+    "abs", "add", "add_any", "and", "atan", "atan2", "cbrt", "ceil", "clamp", "cos", "cosh", "div",
+    "eq", "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite",
+    "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pow",
+    "rem", "round", "rsqrt", "select_n", "sign", "sin", "sinh", "sqrt", "square", "sub", "tan",
+    "tanh",
+}  # fmt: skip
 _REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min"}
 _NOT_CALLS = ("reduce", "scatter", "select_and_scatter")  # Their jaxprs combine single elements.
 
@@ -251,7 +195,7 @@ class GraphBuilder:
 
         summed, shared = eqn.params["dimension_numbers"]
         left_axes, right_axes = (*summed[0], *shared[0]), (*summed[1], *shared[1])
-        same = {right.result[r]: left.result[l] for l, r in zip(left_axes, right_axes)}  # noqa: E741
+        same = {right.result[j]: left.result[i] for i, j in zip(left_axes, right_axes)}
         relabelled = [tuple(same.get(label, label) for label in each) for each in right.operands]
         result = (
             *[left.result[axis] for axis in shared[0]],
@@ -279,9 +223,8 @@ class GraphBuilder:
             result[new] = image[old]
         result[result_axes[1]] = kernel[kernel_axes[0]]
         contraction = Contraction((tuple(image), tuple(kernel)), tuple(result))
-        detail = Convolution(
-            kernel_axes[1], is_upsampling=max(eqn.params["lhs_dilation"], default=1) > 1
-        )
+        is_upsampling = max(eqn.params["lhs_dilation"], default=1) > 1
+        detail = Convolution(kernel_axes[1], is_upsampling)
         return self._node("contract", inputs, eqn.outvars, contraction=contraction, detail=detail)
 
     # Control flow.

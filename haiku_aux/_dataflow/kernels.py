@@ -57,6 +57,13 @@ def result_layout(node: Node, value: Value, layout: Layout) -> Layout:
     return tuple(by_label.get(label, NO_AXES) for label in contraction.result)
 
 
+def softmax_follows(product: Node, reach: int) -> bool:
+    """Whether the product gives scores, as one of queries and keys does."""
+    result = product.outputs[0]
+    following = follow_layout(result, (NO_AXES,) * len(result.shape), reach)
+    return any(node.op == "reduce" and node.detail == "max" for node, _, _ in following)
+
+
 def read_operand(param: Param, use: Use, flow: Flow) -> Reading:
     """A parameter that is summed along some of its axes and kept along others is a kernel."""
     node, value, view = use.node, use.value, use.view
@@ -95,9 +102,8 @@ def _why_maybe_no_weight(use: Use, partners: list[Value], flow: Flow) -> str:
         return ""
     if any(other.is_data for other in partners):
         return "it meets only the model's state"
-    if any(
-        flow.matrix_in(other) or other.before_rearranging().op == "contract" for other in partners
-    ):
+    meets_product = any(other.before_rearranging().op == "contract" for other in partners)
+    if meets_product or any(map(flow.matrix_in, partners)):
         return "it meets only other parameters"
     if all(other.is_constant for other in partners) and _joins_activations(use.node.outputs[0]):
         return "it multiplies a constant and is then added, as a resized table is"

@@ -62,9 +62,8 @@ def _layers_behind(value: Value, flow: Flow, reach: int) -> list[tuple[Layer, La
     if node.op == "contract":
         return _layers_of(node, flow)
     learned = [each for each in node.inputs if each.is_learned]
-    is_rescaling = node.op in ("mul", "div") and not any(
-        x.is_data for x in node.inputs if x not in learned
-    )
+    meets_data = any(each.is_data for each in node.inputs if each not in learned)
+    is_rescaling = node.op in ("mul", "div") and not meets_data
     if len(learned) != 1 or not (node.op in REARRANGING or is_rescaling):
         return []
     found = _layers_behind(learned[0], flow, reach - 1)

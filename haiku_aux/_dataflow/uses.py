@@ -2,10 +2,9 @@
 
 from haiku_aux._dataflow import norms, sums
 from haiku_aux._dataflow.flow import Flow, Param
-from haiku_aux._dataflow.graph import Node
-from haiku_aux._dataflow.kernels import read_operand, result_layout
+from haiku_aux._dataflow.kernels import read_operand, result_layout, softmax_follows
 from haiku_aux._dataflow.reading import ACTIVATION, FACTOR, TERM, Reading, anything
-from haiku_aux._dataflow.views import NO_AXES, Form, Use, carry_layout, follow_layout, stored_axes
+from haiku_aux._dataflow.views import Form, Use, carry_layout, follow_layout, stored_axes
 
 _REACH = 24
 _JOINING = ("concatenate", "carry", "dynamic_update_slice", "join")
@@ -115,13 +114,6 @@ def _may_yet_be_kernel(param: Param, use: Use, flow: Flow) -> bool:
         else:
             continue
         before, after = (param.long_axes(stored_axes(each)) for each in (layout, result))
-        if after and after < before and not _is_attention(node):
+        if after and after < before and not softmax_follows(node, reach=6):
             return True
     return False
-
-
-def _is_attention(product: Node) -> bool:
-    """Whether a softmax follows a product, so that it compares queries with keys."""
-    result = product.outputs[0]
-    following = follow_layout(result, (NO_AXES,) * len(result.shape), limit=6)
-    return any(node.op == "reduce" and node.detail == "max" for node, _, _ in following)

@@ -55,7 +55,7 @@ class View(NamedTuple):
 
     def along(self, axes: Iterable[int]) -> Axes:
         """The stored axes that run along these axes of the value."""
-        return NO_AXES.union(*[self.layout[axis] for axis in axes])
+        return stored_axes(self.layout[axis] for axis in axes)
 
 
 class Use(NamedTuple):
@@ -97,7 +97,7 @@ def _reshaped(layout: Layout, old: tuple[int, ...], new: tuple[int, ...]) -> Lay
 
     old_axes = list(zip(layout, stride_ranges(old)))
     return tuple(
-        NO_AXES.union(*[axes for axes, (a, b) in old_axes if max(a, low) < min(b, high)])
+        stored_axes(axes for axes, (a, b) in old_axes if max(a, low) < min(b, high))
         for low, high in stride_ranges(new)
     )
 

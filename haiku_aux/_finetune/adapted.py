@@ -60,10 +60,8 @@ class Adapted:
         """The sum as one array."""
         labels = list(range(self.base.ndim))
         change = _contract(*self._factors(labels), labels)
-        total = (self.base.astype(change.array.dtype) + change.spread(labels)).astype(
-            self.base.dtype
-        )
-        return dataclasses.replace(self, base=total).cast_base()
+        total = self.base.astype(change.array.dtype) + change.spread(labels)
+        return dataclasses.replace(self, base=total.astype(self.base.dtype)).cast_base()
 
     def change_to_product(
         self, labels: Labels, other: Operand, result: Labels, **options: Any

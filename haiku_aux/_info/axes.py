@@ -40,9 +40,7 @@ def with_stack_shape(info: Info, stack_shape: tuple[int, ...]) -> Info:
 
 def slice_along_leading_axes(info: Info, count: int) -> Info:
     """The record of `array[i, j, ...]` for so many indices, which must not be fan axes."""
-    if count > len(info.shape) or any(
-        axis < count for axis in info.fan_in_axes + info.fan_out_axes
-    ):
+    if count > min(info.fan_in_axes + info.fan_out_axes, default=len(info.shape)):
         raise ValueError(f"{info.path!r}, of shape {info.shape}, is not a stack along {count} axes")
     if count > len(info.stack_shape):
         info = replace(info, stack_shape=info.shape[:count])
@@ -83,10 +81,8 @@ def with_own_depth_axis(info: Info) -> Info:
 def transposed(info: Info, order: Sequence[int]) -> Info:
     """The record of `array.transpose(order)`, which must leave the stack axes where they are."""
     stack_axes = list(range(len(info.stack_shape)))
-    if (
-        sorted(order) != list(range(len(info.shape)))
-        or list(order[: len(stack_axes)]) != stack_axes
-    ):
+    is_permutation = sorted(order) == list(range(len(info.shape)))
+    if not is_permutation or list(order[: len(stack_axes)]) != stack_axes:
         raise ValueError(f"Cannot transpose {info.path!r}, of shape {info.shape}, by {order}.")
     return replace(
         info,

@@ -18,7 +18,9 @@ def assert_compatible(params: Tree, aux: Tree, *, dtypes: bool = True) -> None:
 
     def mismatch(path: str, value: object, param: object) -> str | None:
         info = find_info(path, value)
-        for field in fields if info else ():
+        if info is None:
+            return None
+        for field in fields:
             expected = getattr(info, field)
             actual = getattr(param, field, expected)
             if actual != expected:

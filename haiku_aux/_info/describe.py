@@ -6,10 +6,7 @@ from typing import Any
 import jax
 
 from haiku_aux._capture import models
-from haiku_aux._capture.initializer_runs import (
-    InitializerRun,
-    InitializerRunner,
-)
+from haiku_aux._capture.initializer_runs import InitializerRun, InitializerRunner
 from haiku_aux._capture.jax_internals import ShapesOnly
 from haiku_aux._capture.models import Arguments, Model
 from haiku_aux._info import initializers

@@ -7,6 +7,7 @@ from typing import Any
 from haiku_aux._info.record import STACK_KINDS, Info, check_role, replace
 from haiku_aux._info.tags import Tags, checked_tags
 
+FIELDS = ("role", "fan_in_axes", "fan_out_axes", "axes", "stack_kinds")  # Other keys are tags.
 _ROLES_WITHOUT_FANS = ("bias", "norm")
 
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from haiku_aux._errors import naming_parameter
-from haiku_aux._info.fields import with_fields
+from haiku_aux._info.fields import FIELDS, with_fields
 from haiku_aux._info.lookup import find_info, map_infos, require_infos
 from haiku_aux._info.marks import RETAGGED, mark_data, with_mark
-from haiku_aux._info.record import Info
+from haiku_aux._info.record import Info, replace
+from haiku_aux._info.tags import Tags
 from haiku_aux._select.conditions import Condition
 from haiku_aux._select.selectors import (
     Selector,
@@ -108,6 +109,13 @@ def select(aux: Tree, where: Selector) -> DictTreeOf[bool]:
     return _for_whole_parameters(where, select_layers(aux, where))
 
 
+def selected_paths(aux: Tree, where: Selector | None) -> set[str]:
+    """`select` as a set of paths, for an argument that may be left out."""
+    if where is None:
+        return set()
+    return {path for path, chosen in items(select(aux, where)) if chosen}
+
+
 def select_layers(aux: Tree, where: Selector) -> LayerMask:
     """`select`, for a job that can take part of a stack."""
     selector = as_where(where)
@@ -131,9 +139,15 @@ def retag(aux: Tree, where: Selector, **fields: object) -> DictTree:
     >>> hka.retag(aux, hka.where(name="w"), axes=("embed", "mlp"))["linear"]["w"].axes
     ('embed', 'mlp')
     """
+    own_fields = {key: value for key, value in fields.items() if key in FIELDS}
+    tags = {key: value for key, value in fields.items() if key not in FIELDS}
+    new_tags: dict[int, Tags] = {}  # Parameters that share their tags go on doing so.
 
     def set_fields(info: Info) -> Info:
-        info = with_fields(info, fields, "tag")
+        info = with_fields(info, own_fields, "tag")
+        if id(info.tags) not in new_tags:
+            new_tags[id(info.tags)] = with_fields(info, tags, "tag").tags
+        info = replace(info, tags=new_tags[id(info.tags)])
         retagged = dict.fromkeys([*(mark_data(info, RETAGGED) or ()), *fields])
         return with_mark(info, RETAGGED, *retagged)
 

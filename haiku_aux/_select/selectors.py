@@ -169,9 +169,8 @@ class _Optional(Where):
         return True
 
     def __repr__(self) -> str:
-        return (
-            f"({self.inner!r}).optional()" if self.inner.parts() else f"{self.inner!r}.optional()"
-        )
+        inner = f"({self.inner!r})" if self.inner.parts() else repr(self.inner)
+        return f"{inner}.optional()"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -264,13 +263,10 @@ def where(
     text = []
     for keyword, given in zip(KEYWORDS, (role, name, path, module, within)):
         if given is not None:
-            options = (
-                tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
-            )
+            is_several = isinstance(given, tuple | list | set | frozenset)
+            options = tuple(given) if is_several else (given,)
             conditions.append(field_condition(keyword, options, given))
-            shown = ", ".join(
-                getattr(option, "__name__", None) or repr(option) for option in options
-            )
+            shown = ", ".join(getattr(each, "__name__", None) or repr(each) for each in options)
             text.append(f"{keyword}={shown}" if len(options) == 1 else f"{keyword}=({shown})")
     for key, given in tags.items():
         conditions.append(tag_condition(key, given))

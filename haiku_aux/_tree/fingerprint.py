@@ -85,7 +85,7 @@ def _fingerprint_of_mutable(value: object, mutable_parts: MutableParts) -> Hasha
     kind: Any = type(value)
     already_seen = id(value) in mutable_parts  # The value may refer to itself.
     mutable_parts[id(value)] = value
-    if already_seen or isinstance(value, jax.Array | hk.Module):
+    if already_seen or isinstance(value, (jax.Array, hk.Module)):
         return ByIdentity(value)
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()

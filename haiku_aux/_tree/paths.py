@@ -16,6 +16,8 @@ Tree = TreeOf[Any]  # What we accept.
 DictTree = DictTreeOf[Any]  # What we return.
 Key = tuple[str, str]  # A module and a name. Unlike a path, it is never ambiguous.
 
+_MAPPINGS = (dict, Mapping)  # Asking about `dict` first is several times as fast.
+
 ONE_TREE_ADVICE = (
     "Pass the tree of one model. To give several networks one tree, create them in one "
     "`hk.multi_transform`."
@@ -26,7 +28,7 @@ def check_two_levels(tree: object, argument: str) -> None:
     """Raises unless `tree` has the two levels of Haiku's params."""
     expected = f"`{argument}` must be {{module: {{name: value}}}}"
     if isinstance(tree, Mapping):
-        shallow = [repr(key) for key, value in tree.items() if not isinstance(value, Mapping)]
+        shallow = [repr(key) for key, value in tree.items() if not isinstance(value, _MAPPINGS)]
         if shallow:
             raise TypeError(
                 f"{expected}, but there is no mapping under {listing(shallow)}. {ONE_TREE_ADVICE}"

@@ -48,9 +48,8 @@ class Pair(NamedTuple):
 
     def ratio(self, axes: Iterable[int]) -> float:
         """The growth of these axes together."""
-        return math.prod(
-            [self.wide.shape[axis] / self.base.shape[axis] for axis in axes], start=1.0
-        )
+        ratios = [self.wide.shape[axis] / self.base.shape[axis] for axis in axes]
+        return math.prod(ratios, start=1.0)
 
     @property
     def growth(self) -> Growth:
@@ -78,11 +77,11 @@ def growth_to(base: Info, shape: tuple[int, ...]) -> Growth:
 @record_at_creation
 def _mark_lstm_rows(ctx: Context) -> Iterator[Mark]:
     """`hk.LSTM` multiplies its input and its state, joined, by one matrix."""
-    if ctx.name == "w" and isinstance(ctx.module, hk.Linear):
-        for core in ctx.parents[-1:]:
-            if isinstance(core, hk.LSTM) and type(core).__call__ is hk.LSTM.__call__:
-                state_rows = int(core.hidden_size)
-                yield Mark(_ROW_COUNTS, (ctx.shape[0] - state_rows, state_rows))
+    if ctx.name == "w" and isinstance(ctx.module, hk.Linear) and ctx.parents:
+        core = ctx.parents[-1]
+        if isinstance(core, hk.LSTM) and type(core).__call__ is hk.LSTM.__call__:
+            state_rows = int(core.hidden_size)
+            yield Mark(_ROW_COUNTS, (ctx.shape[0] - state_rows, state_rows))
 
 
 def with_growth(info: Info, pair: Pair) -> Info:

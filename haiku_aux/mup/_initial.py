@@ -127,9 +127,7 @@ def _check_fixed_values(
         return
     allowed = max(*pair.growth, 1 / min(pair.growth)) ** _FIXED_TOLERANCE + wide.noise
     wanted = target * base.deviation
-    is_near = np.all(wide.deviation <= wanted * allowed) and np.all(
-        wanted <= wide.deviation * allowed
-    )
+    is_near = np.all((wanted / allowed <= wide.deviation) & (wide.deviation <= wanted * allowed))
     if base.is_random != wide.is_random or not is_near:
         _refuse(
             pair,

@@ -88,8 +88,8 @@ def _attention_marker(module: object, caller: object) -> Marker | None:
 
 @record_at_creation
 def _mark_attention(ctx: Context) -> Iterator[Mark]:
-    for caller in ctx.parents[-1:] if ctx.name == "w" else ():
-        marker = _attention_marker(ctx.module, caller)
+    if ctx.name == "w" and ctx.parents:
+        marker = _attention_marker(ctx.module, ctx.parents[-1])
         if marker:
             yield marker.as_mark()
 

@@ -15,7 +15,7 @@ from haiku_aux._info.lookup import in_creation_order, require_infos, with_info
 from haiku_aux._info.marks import RETAGGED, mark_data
 from haiku_aux._info.record import Info, replace
 from haiku_aux._info.tags import Tags
-from haiku_aux._select.masks import select
+from haiku_aux._select.masks import selected_paths
 from haiku_aux._select.selectors import Selector
 from haiku_aux._tree.box import ParamAndAux, box, unbox
 from haiku_aux._tree.paths import (
@@ -26,9 +26,9 @@ from haiku_aux._tree.paths import (
     by_key,
     check_same_paths,
     from_keys,
-    items,
     map_paths,
 )
+from haiku_aux.mup._check_attention import check_attention
 from haiku_aux.mup._check_shapes import check_shapes
 from haiku_aux.mup._check_uses import check_uses
 from haiku_aux.mup._fold import with_fold_plan
@@ -60,9 +60,7 @@ def wrap(model: Model, base: Tree, readout: Selector | None = None) -> Model:
     """
     models.check_model(model)
     base_infos = require_infos(base, "`base` of mup.wrap")
-    readouts = set()
-    if readout is not None:
-        readouts = {path for path, chosen in items(select(base, readout)) if chosen}
+    readouts = selected_paths(base, readout)
     mup = _Parametrization(model, base_infos, markers_of(in_creation_order(base_infos)), readouts)
     wrapped = annotated_model(
         ensure_wrapped(model), no_aux, mup.finish_init, runner=TracingRunner()
@@ -113,6 +111,7 @@ class _Parametrization:
         model = models.rebuild(model, around_apply=naming_markers)  # type: ignore[type-var]
         flow = trace_flow(model, infos, arguments, alternative="Python numbers for those arguments")
         check_uses(flow, pairs)
+        check_attention(flow, pairs)
         return flow
 
     def around_apply(self, apply: Function, params: Tree, /, *args: Any, **kwargs: Any) -> Any:
@@ -128,12 +127,10 @@ class _Parametrization:
     ) -> None:
         """Only a first call tells the arguments of each function of a multi-transform."""
         base = by_key(self.base)
+        arrays = {key: unbox(leaf) for key, leaf in by_key(params).items() if key in base}
         pairs = {
-            key: Pair(
-                base[key], replace(base[key], shape=unbox(param).shape, dtype=unbox(param).dtype)
-            )
-            for key, param in by_key(params).items()
-            if key in base
+            key: Pair(base[key], replace(base[key], shape=array.shape, dtype=array.dtype))
+            for key, array in arrays.items()
         }
         if not any(pair.grows for pair in pairs.values()):
             return
@@ -142,9 +139,8 @@ class _Parametrization:
         own = Arguments(args[len(leading) :], {k: v for k, v in kwargs.items() if k not in leading})
 
         def stateless(params: Tree, rng: object, *args: object, **kwargs: object) -> object:
-            return apply(
-                params, *[rng if n == "rng" else by_name[n] for n in leading], *args, **kwargs
-            )
+            state_and_rng = [rng if name == "rng" else by_name[name] for name in leading]
+            return apply(params, *state_and_rng, *args, **kwargs)
 
         self._checked_flow(hk.Transformed(self.plain_model.init, stateless), pairs, own)
 

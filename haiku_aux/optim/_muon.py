@@ -13,9 +13,9 @@ from optax.contrib import MuonDimensionNumbers
 from haiku_aux._info.axes import matrix_view, slice_along_leading_axes
 from haiku_aux._info.lookup import require_infos, shapes_and_dtypes
 from haiku_aux._info.record import Info
-from haiku_aux._select.masks import mask, select
+from haiku_aux._select.masks import selected_paths
 from haiku_aux._select.selectors import Selector, where
-from haiku_aux._tree.paths import Tree, TreeOf, items, map_paths
+from haiku_aux._tree.paths import Tree, TreeOf, map_paths
 from haiku_aux.optim._guard import guarded, map_present
 from haiku_aux.optim._layers import LayerRule
 from haiku_aux.optim._optax_internals import takes_options_of
@@ -45,15 +45,13 @@ def muon(
     >>> tx = hka.optim.muon(aux, 0.02, readout=hka.where(path="*linear_1/*"))
     """
     infos = require_infos(aux, "muon")
-    readouts = set()
-    if readout is not None:
-        readouts = {path for (path, chosen) in items(select(aux, readout)) if chosen}
+    readouts = selected_paths(aux, readout)
     # The role of a readout may stay unknown, so the selector is not asked about those.
     others = {
         module: {name: info for name, info in bundle.items() if f"{module}/{name}" not in readouts}
         for module, bundle in infos.items()
     }
-    hidden = {path for path, chosen in items(mask(others, where(role="weight"))) if chosen}
+    hidden = selected_paths(others, where(role="weight").optional())
 
     def dimension_numbers(path: str, info: Info) -> MuonDimensionNumbers | None:
         if path not in hidden:
@@ -91,13 +89,12 @@ def _layer_rules(
 
     @functools.cache  # Like matrices share a transformation, so that it is traced once.
     def transformation(numbers: MuonDimensionNumbers | None, decays: bool) -> Transformation:
-        no_decay = {} if decays else {"weight_decay": 0.0, "adam_weight_decay": 0.0}
         tx = optax.contrib.muon(
             learning_rate,
             muon_weight_dimension_numbers=lambda _: numbers,
-            **options | no_decay | {"weight_decay_mask": None},
+            **options | {"weight_decay_mask": None},
         )
-        return optax.with_extra_args_support(tx)
+        return _decaying_only(tx, decays)
 
     def rule(path: str, info: Info, own: MuonDimensionNumbers | None, decays: bool) -> LayerRule:
         if own is None:
