@@ -285,7 +285,7 @@ def test_a_bad_rule_is_explained(rename, message):
 def test_export_refuses_what_cannot_be_joined():
     with pytest.raises(ValueError, match="cannot lie side by side"):
         hka.export(PARAMS, AUX, rename={"both": ("head/w", "stack/k/w")}, layout="torch")
-    with pytest.raises(ValueError, match=r"head/b to h\.0\.0.*not a stack"):
+    with pytest.raises(ValueError, match=r"head/b .*is not a stack along 2 axes"):
         hka.export(PARAMS, AUX, rename={"h.{i}.{j}": "head/b"}, layout="torch")
 
 
