@@ -21,10 +21,11 @@ def rivals(name):
 
 def tables():
     cold = []
-    for name in models.NAMES:
+    for name in [*models.NAMES, "unet", "12 blocks of 768"]:
         times = timing.cold(__name__, name, ["eager", "jit", "fast_init", "wrap"])
         ratios = {
-            "fast_init speed-up": timing.speedup(times, "fast_init", ["eager", "jit"]),
+            "over eager": timing.speedup(times, "fast_init", ["eager"]),
+            "over jit": timing.speedup(times, "fast_init", ["jit"]),
             "wrap cost": timing.overhead(times, "wrap", "eager"),
         }
         cold.append({"model": name, **timing.shown(times), **ratios})

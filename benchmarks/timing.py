@@ -69,7 +69,12 @@ def shown(times):
 
 def speedup(times, ours, rivals=None):
     """How many times as fast as the fastest rival."""
-    return f"{min(times[n] for n in rivals or times if n != ours) / times[ours]:.2f}x"
+    fastest = min(times[name] for name in rivals or times if name != ours)
+    return (
+        f"over {LIMIT / times[ours]:.0f}x"
+        if fastest == float("inf")
+        else f"{fastest / times[ours]:.2f}x"
+    )
 
 
 def overhead(times, ours, rival):

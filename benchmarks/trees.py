@@ -59,14 +59,24 @@ def peak(function):
     return size
 
 
+def seconds_for_a_call(small, large):
+    """Both sides do equal work, or the collector's rare full passes would miss the small one."""
+
+    def repeat(function, calls):
+        for _ in range(calls):
+            function()
+
+    rivals = {"2,000": lambda: repeat(small, 10), "20,000": lambda: repeat(large, 1)}
+    times = timing.warm(rivals, rounds=3)
+    return times | {"2,000": times["2,000"] / 10}
+
+
 def growth(folder):
     small, large = jobs(2_000, folder / "small"), jobs(20_000, folder / "large")
     for name in small:
-        pair = {"2,000": small[name], "20,000": large[name]}
-        calls = {size: lambda f=f: f() is None for size, f in pair.items()}
-        times = timing.warm(calls, rounds=3)
+        times = seconds_for_a_call(small[name], large[name])
         gc.disable()
-        without_collector = timing.warm(calls, rounds=3)
+        without_collector = seconds_for_a_call(small[name], large[name])
         gc.enable()
         ratios = {
             "time": times["20,000"] / times["2,000"],

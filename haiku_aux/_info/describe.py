@@ -1,12 +1,20 @@
 """The aux of a model, without creating its parameters."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import haiku as hk
 import jax
+from jax.typing import DTypeLike
 
 from haiku_aux._capture import models
-from haiku_aux._capture.initializer_runs import InitializerRun, InitializerRunner
+from haiku_aux._capture.initializer_runs import (
+    Initializer,
+    InitializerRun,
+    InitializerRunner,
+    NextCreator,
+)
 from haiku_aux._capture.jax_internals import ShapesOnly
 from haiku_aux._capture.models import Arguments, Model
 from haiku_aux._info import initializers
@@ -38,9 +46,15 @@ def abstract_init(model: Model, arguments: Arguments) -> tuple[DictTree, DictTre
     def run(tracers: Sequence[jax.Array]) -> None:
         args, kwargs = arguments.replace_leaves(models.is_abstract, tracers)
         shapes_only = ShapesOnly()
-        wrapped = ensure_wrapped(model, _AbstractRunner(shapes_only))
+        runner = _AbstractRunner(shapes_only)
+        wrapped = ensure_wrapped(model, runner)
+
+        def init() -> Any:
+            with hk.custom_creator(runner.create_state, params=False, state=True):
+                return wrapped.init(jax.random.key(0), *args, **kwargs)
+
         with shapes_only.active():
-            result = wrapped.init(jax.random.key(0), *args, **kwargs)
+            result = models.in_empty_transform(init)
         results.extend(map(_without_tracers, models.params_and_state(model, result)))
 
     with models.explaining_untraceable("`hka.split(hka.wrap(model).init(...))`"):
@@ -50,10 +64,13 @@ def abstract_init(model: Model, arguments: Arguments) -> tuple[DictTree, DictTre
 
 
 def _without_tracers(tree: Tree) -> DictTree:
+    @functools.cache
+    def of_type(array_type: Any) -> jax.ShapeDtypeStruct:
+        shape, dtype, weak_type = array_type.shape, array_type.dtype, array_type.weak_type
+        return jax.ShapeDtypeStruct(shape, dtype, weak_type=weak_type)
+
     def stand_in(leaf: object) -> object:
-        if not isinstance(leaf, jax.Array):
-            return leaf
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=jax.typeof(leaf).weak_type)
+        return of_type(jax.typeof(leaf)) if isinstance(leaf, jax.Array) else leaf
 
     return map_paths(lambda _, value: jax.tree.map(stand_in, value), tree)
 
@@ -70,6 +87,18 @@ class _AbstractRunner(InitializerRunner):
         program = InitializerProgram(run.function, run.shape, run.dtype)
         run.summary = program.mark()
         return jax.tree.map(self._as_tracer, program.result)
+
+    def create_state(
+        self,
+        next_creator: NextCreator,
+        shape: Sequence[int],
+        dtype: DTypeLike,
+        init: Initializer,
+        context: hk.GetterContext,
+    ) -> Any:
+        """A creator that skips Haiku's initializers for state too."""
+        is_skipped = initializers.is_haikus(init)
+        return next_creator(shape, dtype, self.shapes_only.blank if is_skipped else init)
 
     def _as_tracer(self, leaf: Any) -> object:
         return self.shapes_only.blank(leaf.shape, leaf.dtype) if models.is_abstract(leaf) else leaf
