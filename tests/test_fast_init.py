@@ -195,6 +195,40 @@ def test_a_parameter_that_is_computed_from_the_forward_pass(name):
     assert_same_result(hka.fast_init(model, KEY, X), model.init(KEY, X))
 
 
+def random_model(seed):
+    """Enough parameters that some are computed while the model still runs, under its settings."""
+    inits = [INIT.RandomNormal(0.3, 0.1), INIT.TruncatedNormal(0.2), jnp.zeros, INIT.Constant(0.3)]
+
+    def forward(x):
+        random, names = np.random.default_rng(seed), map(str, itertools.count())
+        new = lambda *shape: hk.get_parameter(next(names), shape, init=random.choice(inits))
+        affine = lambda x: (x * new(3) + new() + new(2, 3)).astype(jnp.float32)
+        under = lambda setting: lambda x: under_setting(setting, lambda: affine(x))(x)
+        noisy = lambda carry, _: (hk.dropout(hk.next_rng_key(), 0.2, carry), None)
+        steps = [
+            affine,
+            lambda x: hk.BatchNorm(True, True, 0.9)(x, is_training=True),
+            lambda x: hk.scan(noisy, affine(x), None, length=2)[0],
+            lambda x: affine(x) / float(abs(x).max() + 1),
+            hk.remat(affine),
+            under(jax.enable_x64),
+            under(lambda: jax.threefry_partitionable(False)),
+            under(jax.ensure_compile_time_eval),
+        ]
+        with hka.attach(lambda ctx: ctx.name):
+            for step in random.choice(steps, 8):
+                x = step(x)
+        hk.set_state("output", x)
+
+    return hk.transform_with_state(forward)
+
+
+@pytest.mark.parametrize("seed", cases(range(12), quick=[0]))
+def test_a_random_model(seed):
+    model = random_model(seed)
+    assert_same_result(hka.fast_init(model, KEY, X), model.init(KEY, X))
+
+
 def test_equal_scalars_have_buffers_of_their_own():
     def forward(x):
         for name in "ab":
