@@ -149,9 +149,10 @@ def test_an_init_that_reads_values_in_python(name):
         hka.fast_init(model, KEY, jax.ShapeDtypeStruct(X.shape, X.dtype))
 
 
-def test_indexing_by_the_input_needs_no_values():
+def test_indexing_by_the_input_or_closing_over_it_needs_no_values():
     def forward(x):
         y = layer(x)
+        jax.jit(lambda z: z / y)(1.0)
         return y[x.argmax()], y[x.argmax(1)], jnp.roll(y, x.argmax()), y ** x.argmax()
 
     actual = hka.fast_init(hk.transform(forward), KEY, jax.ShapeDtypeStruct(X.shape, X.dtype))
@@ -176,6 +177,16 @@ def looped(y):
     return both[1]
 
 
+def in_a_loop(function):
+    return lambda x: jax.lax.fori_loop(0, 2, lambda _, x: function(x), x)
+
+
+def dividing(transform, y):
+    """XLA multiplies by the inverse of a constant."""
+    number, vector = jnp.sqrt(7 + y[0, 0] ** 2), jnp.sqrt(jnp.arange(99.0) + y[0, 0] ** 2)
+    return jnp.stack([transform(lambda x, by=by: x / by)(normal(1, 99)) for by in (number, vector)])
+
+
 USES = {
     "concrete_exponent": lambda y: y ** jnp.asarray(7),
     "concrete_bounds": lambda y: jax.lax.fori_loop(0, jnp.asarray(3), lambda i, c: c * 0.3 + i, y),
@@ -184,12 +195,18 @@ USES = {
     "scatter": lambda y: y.at[jnp.array([0, 0]), 1].add(0.3),
     "solve": lambda y: jnp.linalg.solve(y.T @ y + jnp.eye(3), y.T),
     "donation": lambda y: jax.jit(lambda a: a * 0.3 + 1, donate_argnums=0)(y + 1),
+    "closed_over_by_jit": lambda y: dividing(jax.jit, y),
+    "closed_over_in_a_loop": lambda y: dividing(lambda f: in_a_loop(jax.jit(f)), y),
+    "closed_over_by_vmap": lambda y: dividing(lambda f: jax.jit(jax.vmap(f)), y),
+    "closed_over_by_a_loop": lambda y: dividing(lambda f: jax.jit(in_a_loop(f)), y),
     "reference": with_a_reference,
     "a_loop_read_twice": looped,
 }
 
 
-@pytest.mark.parametrize("name", cases(USES, quick=["concrete_exponent", "a_loop_read_twice"]))
+@pytest.mark.parametrize(
+    "name", cases(USES, quick=["concrete_exponent", "closed_over_in_a_loop", "a_loop_read_twice"])
+)
 def test_a_parameter_that_is_computed_from_the_forward_pass(name):
     model = hk.transform(lambda x: keep(USES[name](layer(x))))
     assert_same_result(hka.fast_init(model, KEY, X), model.init(KEY, X))

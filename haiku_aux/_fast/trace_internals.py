@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax._src import dtypes
+from jax._src.core import trace_ctx
 from jax.extend import core
 
 from haiku_aux._capture.jax_internals import InliningTrace, Params
@@ -59,6 +61,21 @@ def _answered_by_value(name: str) -> Callable[..., object]:
 
 for _name in (*_READ_ONE_NUMBER, *_READ_ALL):
     setattr(LazyArray, _name, _answered_by_value(_name))
+
+
+def _as_operand(array: Any) -> Any:
+    """`jit` makes a constant of a real array that it closes over, and XLA then rounds otherwise."""
+    trace: Any = trace_ctx.trace
+    while trace is not None and trace is not array._trace:
+        is_jit = hasattr(trace, "frame") and trace.frame.debug_info.traced_for == "jit"
+        if is_jit and array._trace.is_valid():
+            with contextlib.suppress(NeedsInputValues):
+                return array._trace.compute([array])[0]
+        trace = getattr(trace, "parent_trace", None)
+    return array
+
+
+dtypes.register_canonicalize_value_handler(LazyArray, _as_operand)
 
 
 class LazyTrace(InliningTrace, abc.ABC):

@@ -27,7 +27,8 @@ LayerMask = DictTreeOf[bool | np.ndarray]  # An array where just some layers of 
 
 
 def _check_conditions(conditions: Iterable[Condition], aux: Tree, about: str) -> None:
-    infos = [info for _, info in items(map_paths(find_info, aux)) if info]
+    found = (find_info(path, value) for path, value in items(aux))
+    infos = [info for info in found if info]
     for condition in conditions:
         mistake = condition.find_mistake(infos)
         if mistake:
