@@ -3,6 +3,7 @@
 import inspect
 import pathlib
 import re
+import textwrap
 
 import haiku_aux as hka
 
@@ -36,6 +37,8 @@ def markdown(value):
     for part in inspect.getdoc(value).split("\n\n"):
         if part.startswith(">>>"):
             part = f"```pycon\n{part}\n```"
+        elif part.startswith("Returns:\n"):  # It is prose, where other sections are lists.
+            part = "Returns:\n\n" + textwrap.dedent(part.removeprefix("Returns:\n"))
         elif heading := re.match(r"(\w+):\n", part):
             body = re.sub(r"(?m)^    (?=\S)", "- ", part[heading.end() :])
             body = re.sub(r"(?m)^- (\S+): ", r"- `\1`: ", body).replace("\n        ", "\n  ")
