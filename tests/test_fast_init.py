@@ -170,9 +170,8 @@ def with_a_reference(y):
 def looped(y):
     first, both = jax.lax.scan(lambda c, row: ((c[0] + row, c[1] * row), c), (y[0], y[1]), y)
     keep(first[0], "early")
-    for index in range(
-        10
-    ):  # Enough that the early result is computed before the rest is asked for.
+    # Enough parameters that the early result is computed before the rest is asked for.
+    for index in range(10):
         get(jnp.ones, name=f"between{index}")
     return both[1]
 

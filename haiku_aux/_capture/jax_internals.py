@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import chex
@@ -11,8 +11,6 @@ from jax.extend import core
 from jax.typing import DTypeLike
 
 Params = dict[str, Any]
-Process = Callable[[core.Primitive, Sequence[Any], Params], Any]
-Handler = Callable[[Process, core.Primitive, Sequence[Any], Params], Any]
 
 UNNAMED_PMAP_AXIS = "_internal_pmap_axis_name"
 _KEEP_VALUES = ("convert_element_type", "sharding_constraint", "device_put", "copy")
@@ -36,50 +34,37 @@ class InliningTrace(jax.core.Trace):
             return function.call_wrapped(*args)
 
 
-class _ObservingTrace(InliningTrace):
-    """Hands everything to the trace beneath it, but first shows each primitive to a handler."""
-
-    def __init__(self, handle: Handler) -> None:
-        super().__init__()
-        with core.take_current_trace() as beneath:
-            self.beneath = beneath
-        self.handle = handle
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.beneath, name)
-
-    def stage_value(self, value: object) -> Any:
-        return self.beneath.stage_value(value)
-
-    def process_primitive(self, primitive: core.Primitive, args: Any, params: Params, /) -> Any:
-        return self.handle(self.beneath.process_primitive, primitive, args, params)
-
-
-class ShapesOnly:
+class ShapesOnly(InliningTrace):
     """Under `eval_shape`, answers a repeated jitted call with the tracers of the first.
 
-    Their values would be wrong, but nothing can read those.
+    Their values would be wrong, but nothing can read those. All else goes to the trace beneath.
     """
 
     def __init__(self) -> None:
+        super().__init__()
+        with core.take_current_trace() as beneath:
+            self._beneath: Any = beneath
         self._results: dict[object, Any] = {}
         self._casts: dict[int, tuple[object, object]] = {}  # By id: a result, and its argument.
-        self._trace = _ObservingTrace(self._handle)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._beneath, name)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Traces this block in that way."""
         try:
-            with core.set_current_trace(self._trace):
+            with core.set_current_trace(self):
                 yield
         finally:  # No tracer may outlive its trace.
-            del self._results, self._casts, self._trace
+            self._beneath = None
+            del self._results, self._casts
 
     def blank(self, shape: Sequence[int], dtype: DTypeLike) -> jax.Array:
         """A tracer of this shape and dtype."""
         key = tuple(shape), dtype
         if key not in self._results:
-            with core.set_current_trace(self._trace):  # It must outlive any `scan` that asks.
+            with core.set_current_trace(self):  # It must outlive any `scan` that asks.
                 self._results[key] = jax.lax.full(shape, 0, dtype)
         return self._results[key]
 
@@ -89,9 +74,11 @@ class ShapesOnly:
             _, value = self._casts[id(value)]
         return value
 
-    def _handle(
-        self, process: Process, primitive: core.Primitive, args: Any, params: Params
-    ) -> Any:
+    def stage_value(self, value: object) -> Any:
+        return self._beneath.stage_value(value)
+
+    def process_primitive(self, primitive: core.Primitive, args: Any, params: Params, /) -> Any:
+        process = self._beneath.process_primitive
         # With no tracer in, `jax.ensure_compile_time_eval` may want real values out.
         traced = any(isinstance(arg, jax.core.Tracer) for arg in args)
         if primitive is core.primitives.jit_p and traced:
@@ -128,6 +115,11 @@ def rejected_arguments(error: Exception) -> Iterator[object]:
     if "__jax_array__" in str(error):
         for frame, _ in traceback.walk_tb((error.__cause__ or error).__traceback__):
             yield from frame.f_locals.values()
+
+
+def stand_in_for(array_type: Any) -> jax.ShapeDtypeStruct:
+    """What stands for an array of this `jax.typeof`."""
+    return jax.ShapeDtypeStruct(array_type.shape, array_type.dtype, weak_type=array_type.weak_type)
 
 
 def open_jaxpr(jaxpr: Any) -> core.Jaxpr:

@@ -7,7 +7,7 @@ import numpy as np
 
 from haiku_aux._checkpoint import arrays, layouts
 from haiku_aux._checkpoint.faults import Faults
-from haiku_aux._checkpoint.plan import Index
+from haiku_aux._checkpoint.plan import Index, leading_indices
 from haiku_aux._checkpoint.rules import Bindings, Rename, Rule, parse_rules
 from haiku_aux._info.axes import slice_along_leading_axes
 from haiku_aux._info.compatible import assert_compatible
@@ -55,9 +55,7 @@ class _Exporter:
             self._faults.add("These rules lead to no parameter", rule.targets[0].text, "", shapes)
         for paths, bindings in matches:
             source_index = tuple(int(bindings[name]) for name in rule.source_indices)
-            rank = len(rule.stack_indices)
-            sizes = (*self._infos[paths[0]].shape, *[1] * rank)[:rank]  # `add` refuses too few.
-            for index in np.ndindex(sizes):
+            for index in leading_indices(self._infos[paths[0]].shape, len(rule.stack_indices)):
                 numbers = dict(zip(rule.stack_indices, map(str, index)))
                 name = rule.source.fill(bindings | numbers)
                 self.add(name, source_index, paths, index, rule.layout)

@@ -50,13 +50,16 @@ class Route(NamedTuple):
     layout: str
 
 
+def leading_indices(shape: Shape, rank: int) -> Iterator[Index]:
+    """Each index into so many leading axes. A missing axis has size 1, to be refused later."""
+    return np.ndindex((*shape, *[1] * rank)[:rank])
+
+
 def routes_of(name: str, tensor: Tensor, rule: Rule, existing: dict[str, Info]) -> Iterator[Route]:
     """One route, or one for each slice if the rule unstacks the tensor."""
     bindings = rule.source.match(name) or {}
     target_index = tuple(int(bindings[placeholder]) for placeholder in rule.stack_indices)
-    rank = len(rule.source_indices)
-    sizes = (*tensor.shape, *[1] * rank)[:rank]  # Too few axes show up later, as a wrong shape.
-    for source_index in np.ndindex(sizes):
+    for source_index in leading_indices(tensor.shape, len(rule.source_indices)):
         bindings.update(zip(rule.source_indices, map(str, source_index)))
         paths = [target.fill(bindings, existing) for target in rule.targets]
         yield Route(source_index, paths, target_index, rule.layout)

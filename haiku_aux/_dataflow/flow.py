@@ -52,7 +52,7 @@ class Flow:
 
     params: dict[Key, Param]
     views: dict[Value, dict[Param, View]]  # For each value, the parameters that it is a form of.
-    output: Node
+    learned: set[Value]  # All that depends on a parameter.
 
     def matrix_in(self, value: Value) -> Param | None:
         """The parameter, if this value is one with at least two axes, in a linear form."""
@@ -88,7 +88,8 @@ def trace_flow(
         )
     values, output = GraphBuilder().build(jaxpr)
     link_uses(output)
-    for value in dependents(values[: len(shapes)]):
+    learned = dependents(values[: len(shapes)])
+    for value in learned:
         value.is_learned = True
     for value in dependents(values[len(values) - len(inputs) :]):
         value.is_data = value.from_input = True
@@ -99,7 +100,7 @@ def trace_flow(
         for node in state_values[0].uses:
             node.outputs[0].source = None
 
-    flow = Flow({}, {}, output)
+    flow = Flow({}, {}, learned)
     for (key, info), value in zip(by_key(infos).items(), values):
         views, uses = follow(value, len(info.stack_shape))
         param = flow.params[key] = Param(key, info, value, uses)

@@ -7,7 +7,7 @@ import numpy as np
 from haiku_aux._dataflow.flow import Flow, Param
 from haiku_aux._dataflow.graph import REARRANGING, Contraction, Node, Value
 from haiku_aux._dataflow.reading import ACTIVATION, FACTOR, Reading, anything
-from haiku_aux._dataflow.views import NO_AXES, Form, Layout, Use, follow_layout
+from haiku_aux._dataflow.views import NO_AXES, Form, Layout, Use, follow_layout, operations_after
 
 _REACH = 24  # How many operations a pattern may span. It keeps the whole walk linear.
 
@@ -59,9 +59,8 @@ def result_layout(node: Node, value: Value, layout: Layout) -> Layout:
 
 def softmax_follows(product: Node, reach: int) -> bool:
     """Whether the product gives scores, as one of queries and keys does."""
-    result = product.outputs[0]
-    following = follow_layout(result, (NO_AXES,) * len(result.shape), reach)
-    return any(node.op == "reduce" and node.detail == "max" for node, _, _ in following)
+    following = operations_after(product.outputs[0], reach)
+    return any(node.op == "reduce" and node.detail == "max" for node in following)
 
 
 def read_operand(param: Param, use: Use, flow: Flow) -> Reading:

@@ -117,6 +117,11 @@ def follow_layout(start: Value, layout: Layout, limit: int) -> Iterator[tuple[No
                 worklist.add(output.uses)
 
 
+def operations_after(start: Value, limit: int) -> Iterator[Node]:
+    """The next operations on an activation, as far as `follow_layout` goes."""
+    return (node for node, _, _ in follow_layout(start, (NO_AXES,) * len(start.shape), limit))
+
+
 def follow(param: Value, stack_rank: int) -> tuple[dict[Value, View], list[Use]]:
     """All the values that are this parameter in some form, and its uses."""
     views = {param: View(tuple(frozenset([axis]) for axis in range(len(param.shape))))}

@@ -6,6 +6,7 @@ depends on its key and its flat index alone, so a draw is the start of any longe
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -43,7 +44,10 @@ class _Distribution(NamedTuple):
 class _Draw(NamedTuple):
     distribution: _Distribution
     shape: tuple[int, ...]
-    size: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 def _recognize(operation: Operation) -> _Draw | None:
@@ -62,7 +66,7 @@ def _recognize(operation: Operation) -> _Draw | None:
         traced = jax.make_jaxpr(functools.partial(sampler, output.shape, output.dtype))(*inputs)
         if traced.eqns[-1].params.get("jaxpr") is jaxpr:  # JAX traces a function only once.
             distribution = _Distribution(sampler, output.dtype, tuple(inputs))
-            return _Draw(distribution, output.shape, output.size)
+            return _Draw(distribution, output.shape)
     return None
 
 

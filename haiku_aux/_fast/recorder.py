@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from haiku_aux._capture.jax_internals import Params
+from haiku_aux._capture.jax_internals import Params, stand_in_for
 from haiku_aux._fast import trace_internals
 from haiku_aux._fast.calls import Call, Operation
 from haiku_aux._fast.runner import Runner
@@ -111,7 +111,6 @@ def _operation_that_can_wait(
         return None, ()
     if not all(map(_is_ordinary, [*types, *result_types])):
         return None, ()
-    inputs = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
     is_jitted_call = primitive is core.primitives.jit_p
     has_body = any(core.jaxprs_in_params(params))
     if has_body and primitive.name not in _COMPILED_WHOLE:
@@ -120,7 +119,7 @@ def _operation_that_can_wait(
         function = _jitted_binding(primitive, tuple(params.items()))
     operation = Operation(
         function,
-        inputs,
+        inputs=list(map(stand_in_for, types)),
         can_be_trimmed=has_body and primitive.multiple_results and not is_jitted_call,
         jaxpr=params["jaxpr"] if is_jitted_call else None,
     )

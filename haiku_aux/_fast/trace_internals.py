@@ -1,4 +1,7 @@
-"""What `fast_init` takes from the undocumented side of JAX. `tests/test_internals.py` pins it."""
+"""What `fast_init` takes from the undocumented side of JAX.
+
+`tests/test_internals.py` and `tests/test_fast_init.py` pin it.
+"""
 
 import abc
 import contextlib

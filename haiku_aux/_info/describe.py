@@ -15,7 +15,7 @@ from haiku_aux._capture.initializer_runs import (
     InitializerRunner,
     NextCreator,
 )
-from haiku_aux._capture.jax_internals import ShapesOnly
+from haiku_aux._capture.jax_internals import ShapesOnly, stand_in_for
 from haiku_aux._capture.models import Arguments, Model
 from haiku_aux._info import initializers
 from haiku_aux._info.complete import ensure_wrapped
@@ -64,10 +64,7 @@ def abstract_init(model: Model, arguments: Arguments) -> tuple[DictTree, DictTre
 
 
 def _without_tracers(tree: Tree) -> DictTree:
-    @functools.cache
-    def of_type(array_type: Any) -> jax.ShapeDtypeStruct:
-        shape, dtype, weak_type = array_type.shape, array_type.dtype, array_type.weak_type
-        return jax.ShapeDtypeStruct(shape, dtype, weak_type=weak_type)
+    of_type = functools.cache(stand_in_for)
 
     def stand_in(leaf: object) -> object:
         return of_type(jax.typeof(leaf)) if isinstance(leaf, jax.Array) else leaf

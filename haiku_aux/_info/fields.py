@@ -7,12 +7,17 @@ from typing import Any
 from haiku_aux._info.record import STACK_KINDS, Info, check_role, replace
 from haiku_aux._info.tags import Tags, checked_tags
 
-FIELDS = ("role", "fan_in_axes", "fan_out_axes", "axes", "stack_kinds")  # Other keys are tags.
 _ROLES_WITHOUT_FANS = ("bias", "norm")
 
 
-def with_fields(info: Info, fields: Mapping[str, Any], source: str) -> Info:
-    """A record with these fields set. Axes are given for one layer, and are shifted here."""
+def with_fields(
+    info: Info, fields: Mapping[str, Any], source: str, new_tags: dict[int, Tags] | None = None
+) -> Info:
+    """A record with these fields set. Axes are given for one layer, and are shifted here.
+
+    To set the same fields on many records, pass one `new_tags` for them all. It keeps the new tags
+    by the id of the old ones, so that records which share their tags go on doing so.
+    """
     changes: dict[str, object] = {}
     tags = {}
     for key, value in fields.items():
@@ -28,7 +33,10 @@ def with_fields(info: Info, fields: Mapping[str, Any], source: str) -> Info:
         else:
             tags[key] = value
     if tags:
-        changes["tags"] = Tags({**info.tags, **checked_tags(tags, info.path)})
+        new_tags = {} if new_tags is None else new_tags
+        if id(info.tags) not in new_tags:
+            new_tags[id(info.tags)] = Tags({**info.tags, **checked_tags(tags, info.path)})
+        changes["tags"] = new_tags[id(info.tags)]
     if changes.get("role") in _ROLES_WITHOUT_FANS:
         changes = {"fan_in_axes": (), "fan_out_axes": (), **changes}
     info = replace(info, **changes)

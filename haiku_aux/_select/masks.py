@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from haiku_aux._errors import naming_parameter
-from haiku_aux._info.fields import FIELDS, with_fields
+from haiku_aux._info.fields import with_fields
 from haiku_aux._info.lookup import find_info, map_infos, require_infos
 from haiku_aux._info.marks import RETAGGED, mark_data, with_mark
-from haiku_aux._info.record import Info, replace
+from haiku_aux._info.record import Info
 from haiku_aux._info.tags import Tags
 from haiku_aux._select.conditions import Condition
 from haiku_aux._select.selectors import (
@@ -140,15 +140,10 @@ def retag(aux: Tree, where: Selector, **fields: object) -> DictTree:
     >>> hka.retag(aux, hka.where(name="w"), axes=("embed", "mlp"))["linear"]["w"].axes
     ('embed', 'mlp')
     """
-    own_fields = {key: value for key, value in fields.items() if key in FIELDS}
-    tags = {key: value for key, value in fields.items() if key not in FIELDS}
-    new_tags: dict[int, Tags] = {}  # Parameters that share their tags go on doing so.
+    new_tags: dict[int, Tags] = {}
 
     def set_fields(info: Info) -> Info:
-        info = with_fields(info, own_fields, "tag")
-        if id(info.tags) not in new_tags:
-            new_tags[id(info.tags)] = with_fields(info, tags, "tag").tags
-        info = replace(info, tags=new_tags[id(info.tags)])
+        info = with_fields(info, fields, "tag", new_tags)
         retagged = dict.fromkeys([*(mark_data(info, RETAGGED) or ()), *fields])
         return with_mark(info, RETAGGED, *retagged)
 

@@ -4,9 +4,9 @@ import collections
 from collections.abc import Iterator
 
 from haiku_aux._dataflow.flow import Flow, Param
-from haiku_aux._dataflow.graph import Node, Value, dependents
+from haiku_aux._dataflow.graph import Node, Value
 from haiku_aux._dataflow.kernels import result_layout, sides_of, softmax_follows
-from haiku_aux._dataflow.views import NO_AXES, Layout, follow_layout, stored_axes
+from haiku_aux._dataflow.views import Layout, follow_layout, operations_after, stored_axes
 from haiku_aux._errors import listing
 from haiku_aux._info.record import ROLES_WITH_FANS, Info
 from haiku_aux._tree.paths import Key
@@ -46,16 +46,14 @@ def check_attention(flow: Flow, pairs: dict[Key, Pair]) -> None:
 
 def _unmarked_scores(flow: Flow) -> set[Node]:
     """The products of two activations that a softmax follows, and that no marker comes before."""
-    learned = dependents(param.value for param in flow.params.values())
     scores: set[Node] = set()
     marked: set[Node] = set()
-    for value in learned:
+    for value in flow.learned:
         node = value.source
         if node is None:
             continue
         if scaling_named(node.detail):
-            following = follow_layout(value, (NO_AXES,) * len(value.shape), _REACH_TO_SCORES)
-            marked.update(later for later, _, _ in following)
+            marked.update(operations_after(value, _REACH_TO_SCORES))
         is_of_activations = node.op == "contract" and not flow.has_kernel_besides(node, value)
         if is_of_activations and softmax_follows(node, _REACH_TO_SOFTMAX):
             scores.add(node)

@@ -5,7 +5,7 @@ import collections
 import chex
 
 from haiku_aux._dataflow.flow import Flow, Param
-from haiku_aux._dataflow.graph import REARRANGING, Node, Value, dependents
+from haiku_aux._dataflow.graph import REARRANGING, Node, Value
 from haiku_aux._dataflow.views import Form
 from haiku_aux._info.compatible import assert_compatible
 from haiku_aux._info.marks import convert_between_models, mark_data, with_mark
@@ -116,8 +116,7 @@ def _cannot_fold(scaling: Scaling) -> str:
 
 
 def _active_markers(flow: Flow) -> list[tuple[Node, Scaling]]:
-    learned = dependents(param.value for param in flow.params.values())
-    nodes = sorted({value.source for value in learned if value.source}, key=lambda n: n.order)
+    nodes = sorted({value.source for value in flow.learned if value.source}, key=lambda n: n.order)
     named = [(node, scaling_named(node.detail)) for node in nodes]
     return [(node, scaling) for node, scaling in named if scaling and scaling.factor != 1]
 
